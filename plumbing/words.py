@@ -1,0 +1,64 @@
+"""Wordle's words, from the English word counts that ship inside pyspellchecker."""
+
+from functools import cache
+
+from spellchecker import SpellChecker
+
+SECRET_COUNT = 1600
+
+# The counts come from film subtitles and are all lower case, so these pass the rules below.
+# They stay valid as guesses.
+_NAMES = """
+    asian aztec bella belle benny billy bobby brian burke clark cuban david donna eddie greek
+    harry henry homer jacob jenna jenny jerry jimmy julie karen latin linda marge miami molly
+    moore oscar paddy peter roger roman sally shiva smith sonny swiss april wally
+"""
+_OFFENSIVE = """
+    bimbo bitch boner booby booty butch chink dildo fanny fatso gypsy honky horny hussy kinky
+    kraut limey mammy negro panty penis prick pussy pygmy queer sissy slave sperm spunk squaw
+    titty wench whore
+"""
+_SLANG = "aunty fella gimme mamma momma psych sarge senor sorta techs"
+_NEVER_SECRET = frozenset((_NAMES + _OFFENSIVE + _SLANG).split())
+
+
+def secrets() -> list[str]:
+    """Common five-letter words in lower case, the commonest first."""
+    counts = _word_counts()
+    words = [
+        word
+        for word in counts
+        if is_word(word)
+        and _takes_an_ending(word)
+        and not _has_an_ending(word)
+        and word not in _NEVER_SECRET
+    ]
+    return sorted(words, key=lambda word: (-counts[word], word))[:SECRET_COUNT]
+
+
+def is_word(word: str) -> bool:
+    """Whether this is an English word of five letters, in any case."""
+    return len(word) == 5 and word.isascii() and word.isalpha() and word.lower() in _word_counts()
+
+
+@cache
+def _word_counts() -> dict[str, int]:
+    return SpellChecker(language="en").word_frequency.dictionary
+
+
+def _takes_an_ending(word: str) -> bool:
+    """Ordinary words inflect (cranes, boldly, happiest). Most names and slang do not."""
+    forms = [word + ending for ending in ("s", "es", "d", "ed", "ing", "ly", "est", "ness")]
+    forms += [word[:-1] + "ies", word[:-1] + "iest"]
+    return any(form in _word_counts() for form in forms)
+
+
+def _has_an_ending(word: str) -> bool:
+    """Plurals and past tenses (books, tries, asked), which the real game avoids too."""
+    if word.endswith(("ss", "eed")):
+        return False
+    endings = {"s": "", "es": "", "ies": "y", "ed": "", "ied": "y"}
+    stems = [word.removesuffix(end) + rest for end, rest in endings.items() if word.endswith(end)]
+    if word.endswith("ed"):
+        stems.append(word[:-1])  # baked, bake
+    return any(stem in _word_counts() for stem in stems)
