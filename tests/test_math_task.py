@@ -1,0 +1,325 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import math_task
+from plumbing import math_verifier
+from plumbing.errors import UserError
+
+ROOT = Path(math_task.__file__).parent
+TOWER = "9^{9^{9^{9}}}"
+
+
+def score(gold, reply, question="A question."):
+    return math_task.reward({"problem": question, "answer": gold}, [reply])["correct"]
+
+
+def box(answer):
+    return rf"So it is $\boxed{{{answer}}}$."
+
+
+def pairs(table):
+    return [tuple(side.strip() for side in line.split(" | ")) for line in table.strip().split("\n")]
+
+
+RIGHT = pairs(r"""
+    \dfrac{9}{7} | 9/7
+    025 | 25
+    \frac12 | 0.5
+    \frac{1}{2} | .50
+    \frac{1}{6} | 0.1\overline{6}
+    1500 | 1.5 \times 10^3
+    1e-07 | 0.0000001
+    5 | 5.0
+    -\frac{3}{2} | -1\frac{1}{2}
+    137 \frac{1}{2} | 137.5
+    10,\!080 | 10080
+    58500 | 58,500
+    \$32,\!348 | 32348
+    \$18.90 | 18.9
+    1-\sqrt{2} | -\sqrt2 + 1
+    \frac{\sqrt{3}}{3} | \frac{1}{\sqrt{3}}
+    2\sqrt{2} | \sqrt{8}
+    \frac{\pi}{2} | 0.5\pi
+    6 - 5i | -5i + 6
+    x^2 + 2x + 1 | (x+1)^2
+    \cot x | \frac{\cos x}{\sin x}
+    \log_2 3 | \frac{\log 3}{\log 2}
+    2^{-100} | \frac{1}{2^{100}}
+    6 | 2(3)
+    3 | \log_2(8)
+    \frac12 | \sin 30^\circ
+    90^\circ | 90
+    90 | 90^{\circ}
+    140\text{ degrees} | 140^\circ
+    180\text{ miles} | 180
+    81 | 81 \text{ teachers}
+    5 | 5 cm
+    5 | \text{5 apples}
+    5 | \textbf{5}
+    15\mbox{ cm}^2 | 15 \text{ square centimeters}
+    50\% | 50
+    50\% | 0.5
+    \frac{1}{4} | 25\%
+    52_8 | 52_{8}
+    52_8 | 52
+    x = 5 | 5
+    5 | x = 5
+    5 | 2 + 3 = 5
+    \frac12 | x = \frac{2}{4} = 0.5
+    y = 2x + 3 | y = 3 + 2x
+    y = 2x + 3 | 2x - y + 3 = 0
+    x + y - z + 1 = 0 | -x - y + z - 1 = 0
+    1,-2 | -2, 1
+    1,-2 | x = 1 \text{ or } x = -2
+    12\text{ and }13 | 13, 12
+    \{1, 2\} | 2, 1
+    3 \pm 2\sqrt{2} | 3 + 2\sqrt{2}, 3 - 2\sqrt{2}
+    \left( 3, \frac{1}{2} \right) | (3, 0.5)
+    (1,2) | (x, y) = (1, 2)
+    (1,250) | (1.0, 250)
+    x \in [-2,7] | [-2, 7]
+    (3,4] | 3 < x \le 4
+    (-\infty, 2) \cup (3, \infty) | (3,\infty) \cup (-\infty,2)
+    \begin{pmatrix} 1/2 \\ 2 \end{pmatrix} | \begin{bmatrix} 0.5 \\ 2 \end{bmatrix}
+    \text{Evelyn} | evelyn
+    \text{(C)} | C
+    C | \textbf{(C)}
+    \text{C, F, H} | F, C, H
+    \text{1:03 PM} | 1:03 \text{ PM}
+    3:5 | \frac{3}{5}
+""")
+
+WRONG = pairs(r"""
+    \dfrac{9}{7} | 9
+    1-\sqrt{2} | 1
+    0.0000001 | 0.0000002
+    0 | 0.0000001
+    \frac{1}{3} | 0.333333
+    \pi | 3.14159265358979323846
+    2^{-2004} | 2^{-2005}
+    \frac{\pi}{10^{30}} | \frac{\pi}{10^{31}}
+    (0, 2^{-100}) | (0, 2^{-101})
+    y = 2^{-100} | y = 2^{-101}
+    x < 2^{-100} | x < 2^{-101}
+    10^{30} | 10^{30} + 1
+    12345678901234567890 | 12345678901234567891.0
+    50 | 50\%
+    0.5\% | 0.5 \text{ cm}
+    50\% | 0.5\%
+    (1,2) | (2,1)
+    (1,2) | \{1,2\}
+    (1,2) | [1,2]
+    (1,2) | (1,2]
+    1,2 | (1,2)
+    1,2,3 | (1,2,3)
+    (1,2,3) | \{1,2,3\}
+    1,2,2 | 1,2
+    1,2,3 | 1,2,3,\ldots
+    1234 | (1,234)
+    x=1, y=2 | x=2, y=1
+    x=1, y=2 | 2, 1
+    x = 5 | y = 5
+    x + y = 5 | 5
+    5 | 2x = 5
+    5 | 4 = 5
+    5 | x = 4 = 5
+    5 | x > 5
+    5 | x \ne 5
+    5 | 5 \in S
+    x < 5 | x \le 5
+    1 < x < 5 | 1 < x
+    y = 2x + 3 | y = 2x - 3
+    x^2 + y^2 = 1 | x^2 + y^2 = 2
+    5 | 5, 6
+    5 | 4 \text{ or } 5
+    5 | 5 \text{ or } 6 \text{ cm}
+    5 | 5 \text{ cm or maybe six}
+    5 | 5 \text{ or more}
+    5 | 5 \text{ million}
+    5 | 5 \text{ sixths}
+    5 | 5\mathrm{i}
+    5 | \pm 5
+    5 | \text{not } 5
+    5 | 5 \\ 6
+    5 | 2(3)
+    6 | 2 3
+    23 | 2 3
+    2 | 2t
+    3 | 3ab
+    5\text{ cm} | 5\text{ m}
+    5\text{ cm}^2 | 5\text{ cm}^3
+    30^\circ | 30 \text{ radians}
+    \sin 30^\circ | \sin 30
+    52_8 | 52_9
+    4:30 | 2:15
+    4:30 \text{ p.m.} | 4:30 \text{ a.m.}
+    east | seat
+    \text{even} | \text{odd}
+    \text{(C)} | \text{(C) or (D)}
+    2R + r | 2r + R
+    5 | 5 + \unknown{3}
+    5 | \unknown 5
+    5 | 5 )
+    5 | 5 @ 6
+    5 | the answer is not 5
+    \infty | -\infty
+    \frac{1}{0} | \frac{2}{0}
+""")
+
+
+def test_prompt_is_the_problem_then_the_instruction():
+    problem = {"problem": "What is 1+1?", "answer": "2"}
+    instruction = r"Please reason step by step, and put your final answer within \boxed{}."
+    assert math_task.build_prompt(problem) == [
+        {"role": "user", "content": f"What is 1+1?\n\n{instruction}"}
+    ]
+    assert math_task.build_prompt(problem, ["2"]) == []
+
+
+@pytest.mark.parametrize(("gold", "answer"), RIGHT)
+def test_another_form_of_the_answer_is_paid(gold, answer):
+    assert score(gold, box(answer)) == 1
+
+
+@pytest.mark.parametrize(("gold", "answer"), WRONG)
+def test_a_near_miss_is_not_paid(gold, answer):
+    assert score(gold, box(answer)) == 0
+
+
+def test_a_percent_sign_is_a_unit_when_the_question_is_about_percentages():
+    assert score("50", box(r"50\%"), "What percent of 8 is 4?") == 1
+    assert score("50", box(r"5000\%"), "What percent of 8 is 4?") == 0
+
+
+def test_any_of_several_golds_counts_and_a_gold_may_be_a_number():
+    assert [score(["3", "1/2"], box(answer)) for answer in ("3", "0.5", "4")] == [1, 1, 0]
+    assert [score(0, box(answer)) for answer in ("0", "1")] == [1, 0]
+
+
+@pytest.mark.parametrize("gold", ["", " ", "$$", "{}", r"\text{}", None, [], [""]])
+def test_an_empty_gold_is_never_paid(gold):
+    assert [score(gold, box(answer)) for answer in ("", "0", "None", gold)] == [0, 0, 0, 0]
+
+
+def test_only_the_last_box_counts_with_its_nested_braces():
+    reply = r"\boxed{3} no, \boxed{\frac{1}{2}}"
+    assert (score("1/2", reply), score("3", reply)) == (1, 0)
+    assert math_task.last_box(r"\boxed {\left\{ 1 \right.} }") == r"\left\{ 1 \right."
+
+
+@pytest.mark.parametrize("reply", ["", "4", r"\boxed{4", r"\boxed{4} or \boxed{", r"\boxed{}"])
+def test_a_reply_without_a_whole_last_box_is_not_paid(reply):
+    assert score("4", reply) == 0
+
+
+def test_a_box_counts_only_after_the_thinking():
+    assert score("4", r"<think>maybe \boxed{4}") == 0
+    assert score("4", r"<think>maybe \boxed{4}</think>I give up.") == 0
+    assert score("4", r"<think>maybe \boxed{3}</think>\boxed{4}") == 1
+    assert score("4", r"ok</think>\boxed{4}") == 1
+
+
+@pytest.mark.parametrize("filler", ["{", "\\", r"\boxed{", "9", " ", "<think>"])
+def test_a_huge_reply_is_graded(filler):
+    assert score("4", box(filler * 100_000)) == 0
+    assert score("4", filler * 100_000 + "</think>" + box(4)) == 1
+
+
+def test_sixteen_threads_each_get_their_own_verdict():
+    def grade(number):
+        return score(str(number), box(rf"\frac{{{2 * number + number % 2}}}{{2}}"))
+
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(grade, range(2, 66))) == [1, 0] * 32
+
+
+@pytest.fixture
+def worker():
+    worker = math_verifier._Worker()
+    yield worker
+    worker.stop()
+
+
+def test_a_tower_of_powers_is_killed_at_the_deadline_and_the_next_answer_graded(
+    worker, monkeypatch
+):
+    worker.start()
+    stuck = worker.process
+    with monkeypatch.context() as patch:
+        patch.setattr(math_verifier, "DEADLINE_SECONDS", 0.3)
+        assert not worker.compare("1", TOWER, False)
+    assert stuck.returncode == -signal.SIGKILL
+    assert worker.compare("1", "2/2", False)
+
+
+def test_start_up_does_not_count_against_the_deadline(worker, monkeypatch):
+    slow = "import os, time; time.sleep(1.2); os.write(1, b'R'); input(); os.write(1, b'1')"
+    monkeypatch.setattr(math_verifier, "_COMMAND", [sys.executable, "-c", slow])
+    monkeypatch.setattr(math_verifier, "DEADLINE_SECONDS", 1.0)
+    assert worker.compare("1", "2/2", False)
+
+
+def test_a_worker_that_cannot_start_is_an_error(worker, monkeypatch):
+    monkeypatch.setattr(math_verifier, "_COMMAND", [sys.executable, "-c", "raise SystemExit(1)"])
+    with pytest.raises(UserError, match="did not start"):
+        worker.compare("1", "2/2", False)
+
+
+def test_a_worker_is_small_and_outlives_ctrl_c_and_the_thread_that_started_it(worker, capfd):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(worker.start).result()
+    process = worker.process
+    process.send_signal(signal.SIGINT)
+    assert worker.compare("1", "2/2", False)
+    assert worker.process is process
+    assert capfd.readouterr().err == ""
+
+    assert "torch" not in Path(f"/proc/{process.pid}/maps").read_text()
+    limits = Path(f"/proc/{process.pid}/limits").read_text()
+    assert limits.partition("Max address space")[2].split()[0] == str(2**30)
+
+
+def test_a_worker_that_died_while_idle_costs_no_right_answer(worker):
+    worker.start()
+    worker.process.kill()
+    worker.process.wait()
+    assert worker.compare("1", "2/2", False)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def test_a_busy_worker_dies_with_a_killed_trainer_run_from_any_folder(tmp_path):
+    script = f"""
+import json, os, signal, sys, time
+sys.path.insert(0, {str(ROOT)!r})
+import math_task
+from plumbing.math_verifier import _Worker
+assert not {{"torch", "sympy"}} & set(sys.modules)
+worker = _Worker()
+worker.start()
+worker.send(json.dumps(["1", {TOWER!r}, False]))
+assert worker.receive(0.3) == b""
+print(worker.process.pid, flush=True)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    trainer = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE)
+    assert trainer.returncode == -signal.SIGKILL
+    pid = int(trainer.stdout)
+    for _ in range(200):
+        if not is_running(pid):
+            return
+        time.sleep(0.05)
+    os.kill(pid, signal.SIGKILL)
+    pytest.fail("The worker outlived the trainer.")
