@@ -111,6 +111,8 @@ def _candidates(path: Path, delimiter: str) -> Iterator[Header]:
         filled = sum(bool(cell.strip()) for cell in cells)
         if filled == 0:
             in_title = True
+        if filled == 1 and column_name(cells[0]) in LONE_COLUMNS:
+            return
         if filled < 2 or cells[0].startswith("# "):
             continue
         if in_title and all(NAME.fullmatch(cell.strip(' "')) for cell in cells[:2]):

@@ -8,12 +8,14 @@ from decimal import Decimal
 from typing import Any
 
 from plumbing.cells import Row, plain_value
+from plumbing.code_layouts import code_problem, is_code_row
 from plumbing.errors import UnusableRow
 
 STATEMENT_COLUMNS = ("problem", "question", "prompt")
 GOLD_COLUMNS = ("verification_info", "reward_model", "answer", "ground_truth")
 NOT_LABELS = {*STATEMENT_COLUMNS, *GOLD_COLUMNS, "solution"}
 MAX_LABEL_LENGTH = 100
+MATH_LEVEL = re.compile(r"\s*(?:level )?([0-9]+|\?)\s*", re.IGNORECASE)
 
 DAPO_OPENING = (
     "Solve the following math problem step by step. The last line of your response should be of "
@@ -51,7 +53,7 @@ def countdown_problem(row: Row) -> Row:
 def _whole(value: Any) -> int:
     if type(value) is int:
         return value
-    if match := re.fullmatch(r"\s*([-+]?[0-9]{1,18})(\.0{1,2})?\s*", str(value)):
+    if match := re.fullmatch(r"\s*([-+]?\d{1,18})(\.0{1,2})?\s*", str(value)):
         return int(match[1])
     raise UnusableRow("nums or target is not a whole number")
 
@@ -66,8 +68,6 @@ def wordle_problem(row: Row) -> Row:
 
 
 def coding_problem(row: Row) -> Row:
-    from plumbing.code_layouts import code_problem, is_code_row
-
     if not is_code_row(row):
         raise MissingColumns("problem and tests, or the columns of INTELLECT-3-RL, APPS or MBPP")
     return code_problem(row)
@@ -155,9 +155,8 @@ def _text(value: Any) -> str:
 def _labels(row: Row) -> Row:
     """The small columns that an evaluation can group or filter by."""
     labels = {name: value for name, value in row.items() if _is_label(name, value)}
-    if isinstance(level := labels.get("level"), str):
-        if match := re.fullmatch(r"(?:level )?(\d+|\?)", level.strip().lower()):
-            labels["level"] = None if match[1] == "?" else int(match[1])
+    if match := MATH_LEVEL.fullmatch(str(labels.get("level"))):
+        labels["level"] = None if match[1] == "?" else int(match[1])
     if "type" in labels and "level" in labels:  # MATH's name for what MATH-500 calls subject
         labels.setdefault("subject", labels["type"])
     return labels

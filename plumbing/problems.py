@@ -32,13 +32,13 @@ def load_problems(source: str, task: str, *, for_eval: bool = False) -> ProblemS
     layout = found.task or task
     dropped: Counter[str] = Counter()
 
-    if layout in LAYOUTS:
-        usable = _usable(rows, LAYOUTS[layout], source, dropped)
-    else:
-        usable = _usable(own_rows(rows), own_problem, source, dropped)
+    to_problem = LAYOUTS.get(layout, own_problem)
+    if layout not in LAYOUTS:
+        rows = own_rows(rows)
     if for_eval and found.benchmark:
-        problems = list(usable)
+        problems = list(_usable(rows, to_problem, source, dropped))
     else:
+        usable = _usable(_skip_repeats(rows, dropped), to_problem, source, dropped)
         problems = _distinct(usable, problem_key if layout in LAYOUTS else _own_key, dropped)
 
     if layout == "countdown" and not for_eval:
@@ -87,6 +87,18 @@ def _own_key(problem: Problem) -> str:
     """We cannot know which columns a user's task reads, so any may make a row another problem."""
     question = {name: value for name, value in problem.items() if name not in ("id", "answer")}
     return _hash(json.dumps(question or problem, sort_keys=True))
+
+
+def _skip_repeats(rows: Iterable[Row], dropped: Counter[str]) -> Iterator[Row]:
+    """A shortcut for rows that are exact copies, as 99% of DAPO's 1.8 million are."""
+    seen = set()
+    for row in rows:
+        fingerprint = hash(repr(row))
+        if fingerprint in seen:
+            dropped["duplicate"] += 1
+        else:
+            seen.add(fingerprint)
+            yield row
 
 
 def _usable(

@@ -35,29 +35,40 @@ def random_puzzles(count: int = 20_000) -> list[Puzzle]:
     rng = random.Random(0)
     found: dict[tuple[int, ...], Puzzle] = {}
     while len(found) < count:
-        nums = [1 + int(99 * rng.random()) for _ in range(3 + len(found) % 2)]
-        top, bottom = _random_fraction(nums, rng)
-        if top % bottom == 0 and 10 <= top // bottom <= 100:
-            rng.shuffle(nums)
-            puzzle = {"nums": nums, "target": top // bottom}
+        target = 10 + int(91 * rng.random())
+        nums = _take_apart(target, 3 + len(found) % 2, rng)
+        if 1 <= nums[-1] <= 99:
+            nums.sort(key=lambda _: rng.random())
+            puzzle = {"nums": nums, "target": target}
             found.setdefault(identity(puzzle), puzzle)
     return list(found.values())
 
 
-def _random_fraction(nums: list[int], rng: random.Random) -> tuple[int, int]:
-    """Combine the numbers from left to right. Plain integers are far quicker than Fraction."""
-    top, bottom = nums[0], 1
-    for number in nums[1:]:
-        draw = rng.random()
-        if draw < 0.25:
-            top += number * bottom
-        elif draw < 0.5:
-            top = abs(top - number * bottom)
-        elif draw < 0.75:
-            top *= number
+def _take_apart(value: int, size: int, rng: random.Random) -> list[int]:
+    """Undo random operations, starting from the target. What is left is the last number.
+
+    The odds make about half of the puzzles need * or /, as on the hub. Only rng.random() is
+    used, since Python may change how its other methods draw.
+    """
+    nums = []
+    for _ in range(size - 1):
+        operation, draw = rng.random(), rng.random()
+        if operation < 0.7:
+            number = 1 + int(99 * draw)
+            value = abs(value - number) if operation < 0.35 else value + number
+        elif operation < 0.85:
+            number = _divisors(value)[int(len(_divisors(value)) * draw)]
+            value //= number
         else:
-            bottom *= number
-    return top, bottom
+            number = 2 + int(11 * draw)
+            value *= number
+        nums.append(number)
+    return [*nums, value]
+
+
+@cache
+def _divisors(value: int) -> list[int]:
+    return [number for number in range(2, 100) if value % number == 0] or [1]
 
 
 def solve(nums: Sequence[int], target: int, operators: str = "+-*/") -> str | None:

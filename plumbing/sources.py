@@ -2,16 +2,17 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from plumbing import puzzles
 from plumbing.cells import Row
 from plumbing.errors import UserError
+from plumbing.hub import APPS, hub_rows
 from plumbing.layouts import LAYOUTS
-from plumbing.tables import BATCH_ROWS, SUFFIXES, arrow_rows, read_rows
+from plumbing.tables import SUFFIXES, read_rows
+from plumbing.words import secrets
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,6 @@ class Source:
 
 
 def _wordle_rows() -> list[Row]:
-    from plumbing.words import secrets
-
     return [{"word": word} for word in secrets()]
 
 
@@ -49,7 +48,7 @@ SOURCES = {
         Source("aime25", "math", "math-ai/aime25", benchmark=True),
         Source("aime26", "math", "math-ai/aime26", benchmark=True),
         Source("i3-code", "code", "PrimeIntellect/INTELLECT-3-RL", "code"),
-        Source("apps", "code", "codeparrot/apps", benchmark=True),
+        Source("apps", "code", APPS, benchmark=True),
         Source("mbpp", "code", "google-research-datasets/mbpp", "full", benchmark=True),
     )
 }
@@ -116,56 +115,9 @@ def source_rows(source: Source, task: str, for_eval: bool) -> Iterable[Row]:
         return read_rows(source.path)
     if source.generate:
         return source.generate()
-    return _hub_rows(source, source.task or task, for_eval)
 
-
-def _hub_rows(source: Source, task: str, for_eval: bool) -> Iterator[Row]:
-    try:
-        if source.name == "apps":
-            return read_rows(_download_apps(source, for_eval))
-        splits = _load_dataset(source)
-    except Exception as error:  # the hub's clients raise many types, which change with releases
-        raise _unreachable(source, task, error) from None
-    dataset = splits[_choose_split(source, list(splits), for_eval)]
-    return arrow_rows(dataset.with_format("arrow").iter(BATCH_ROWS), source.hub_id)
-
-
-def _load_dataset(source: Source) -> Any:
-    import datasets
-
-    return datasets.load_dataset(source.hub_id, source.config)
-
-
-def _download_apps(source: Source, for_eval: bool) -> Path:
-    """APPS comes with a loading script, which `datasets` refuses to run. Its files are JSONL."""
-    import huggingface_hub
-
-    split = source.split or ("test" if for_eval else "train")
-    file = huggingface_hub.hf_hub_download(source.hub_id, f"{split}.jsonl", repo_type="dataset")
-    return Path(file)
-
-
-def _choose_split(source: Source, splits: list[str], for_eval: bool) -> str:
-    wanted = ["test", "validation", "train"] if for_eval else ["train"]
-    if source.split:
-        wanted = [source.split]
-    elif len(splits) == 1:
-        return splits[0]
-    for split in wanted:
-        if split in splits:
-            return split
-    raise UserError(
-        f"{source.hub_id} has no split {wanted[0]!r}. It has {', '.join(splits)}: choose one, "
-        f"as in {source.hub_id}:{source.config or ''}:{splits[0]}."
-    )
-
-
-def _unreachable(source: Source, task: str, error: Exception) -> UserError:
-    cause = " ".join(str(error).split())[:300] or type(error).__name__
+    builtin = f"{source.task or task}-builtin"
     remedy = f"give --data a local copy, as in {source.name}=FILE.jsonl"
-    if f"{task}-builtin" in SOURCES:
-        remedy = f"use --data {task}-builtin, which needs no download"
-    return UserError(
-        f"Cannot load the dataset {source.hub_id} ({cause}). "
-        f"Check the name and the connection, or {remedy}."
-    )
+    if builtin in SOURCES:
+        remedy = f"use --data {builtin}, which needs no download"
+    return hub_rows(source.hub_id, source.config, source.split, for_eval, remedy)

@@ -1,0 +1,136 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from plumbing.errors import UserError
+from plumbing.problems import hold_out, load_problems, problem_key
+from plumbing.puzzles import random_puzzles, table
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(rows):
+        path = tmp_path / "mine.jsonl"
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return str(path)
+
+    return save
+
+
+def sums(count):
+    return [{"problem": f"{n} + 1?", "answer": str(n + 1)} for n in range(count)]
+
+
+@pytest.mark.parametrize("task", ["math", "my_task.py"])
+def test_repeated_problems_do_not_leak_into_the_held_out_set(save, task):
+    rows = [row | {"id": n} for n, row in enumerate(sums(10) * 100)]
+    loaded = load_problems(save(rows), task)
+    train, held_out = hold_out(loaded.problems, 2)
+    assert (len(train), len(held_out), loaded.dropped) == (8, 2, {"duplicate": 990})
+    assert not {p["problem"] for p in train} & {p["problem"] for p in held_out}
+
+
+def test_holding_out_ignores_row_order_and_keeps_copies_together():
+    assert hold_out(sums(50), 5)[1] == hold_out(sums(50)[::-1], 5)[1]
+    train, held_out = hold_out(sums(4) * 2, 1)
+    assert (len(train), len(held_out), held_out[0]) == (6, 2, held_out[1])
+    assert hold_out(sums(3), 0) == (sums(3), [])
+
+
+@pytest.mark.parametrize("count", [3, 4, -1])
+def test_impossible_hold_out_is_refused(count):
+    with pytest.raises(UserError, match="--holdout"):
+        hold_out(sums(3), count)
+
+
+def test_key_ignores_only_what_does_not_change_the_problem():
+    same = [
+        ({"nums": [1, 2], "target": 3}, {"nums": [2, 1], "target": 3, "kind": "add/sub"}),
+        ({"problem": "a  b\n"}, {"problem": "a b", "id": 7}),
+        ({"word": "heart"}, {"word": "heart", "id": 7}),
+        ({"x": 1, "y": 2}, {"y": 2, "x": 1}),
+        ({"nums": [1, 3], "target": 2},) * 2,
+        ({"nums": [1, "a"], "target": 2},) * 2,
+    ]
+    assert all(problem_key(a) == problem_key(b) for a, b in same)
+    assert len({problem_key(a) for a, _ in same}) == len(same)
+
+
+def test_key_is_the_same_in_another_process_which_imports_nothing_heavy():
+    code = (
+        "import sys; from plumbing.problems import problem_key;"
+        "print(problem_key({'x': 'y'}), {'torch', 'datasets', 'pyarrow'} & set(sys.modules))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1])
+    assert output.decode().split() == [problem_key({"x": "y"}), "set()"]
+
+
+def test_problem_with_conflicting_answers_is_dropped(save):
+    loaded = load_problems(save([*sums(2), {"problem": "0  + 1?", "answer": "5"}]), "math")
+    assert (loaded.problems, loaded.dropped) == (sums(2)[1:], {"conflicting answers": 2})
+
+
+def test_own_rows_that_differ_in_another_column_are_all_kept(save):
+    rows = [
+        {"word": "cat", "to": "fr", "answer": "chat"},
+        {"word": "cat", "to": "es", "answer": "x"},
+    ]
+    assert load_problems(save(rows), "translate.py").problems == rows
+
+
+@pytest.mark.parametrize("gold", ["", " ", None, float("nan"), [], [""], r"\boxed{}", "so\n#### "])
+def test_row_with_an_empty_gold_is_dropped(save, gold):
+    loaded = load_problems(save([{"problem": "?", "answer": gold}, *sums(1)]), "math")
+    assert (loaded.problems, loaded.dropped) == (sums(1), {"no answer": 1})
+
+
+def test_own_row_with_an_empty_answer_is_dropped_but_zero_is_kept(save):
+    loaded = load_problems(save([{"q": "a", "answer": " "}, {"q": "b", "answer": 0}]), "mine.py")
+    assert (loaded.problems, loaded.dropped) == ([{"q": "b", "answer": "0"}], {"no answer": 1})
+
+
+def test_source_without_a_usable_row_is_refused_with_the_reasons(save):
+    with pytest.raises(UserError, match=r"no usable rows \(no answer: 1\)"):
+        load_problems(save([{"problem": "?", "answer": ""}]), "math")
+    with pytest.raises(UserError, match="it is empty"):
+        load_problems(save([]), "math")
+
+
+@pytest.mark.parametrize(
+    ("task", "wanted"),
+    [("countdown", "nums and target"), ("math", "answer"), ("wordle", "word"), ("code", "tests")],
+)
+def test_missing_column_lists_those_found_and_wanted(save, task, wanted):
+    with pytest.raises(UserError, match=f"columns foo, bar, and the task needs .*{wanted}"):
+        load_problems(save([{"foo": 1, "bar": 2}]), task)
+
+
+def test_one_row_without_a_column_is_only_dropped(save):
+    loaded = load_problems(save([{"problem": "?"}, *sums(1)]), "math")
+    assert (loaded.problems, loaded.dropped) == (sums(1), {"missing a column": 1})
+
+
+def test_benchmark_is_evaluated_whole_and_in_order(save):
+    rows = sums(3)[::-1] * 2
+    loaded = load_problems(f"math500={save(rows)}", "math", for_eval=True)
+    assert (loaded.name, loaded.problems) == ("math500", rows)
+    assert load_problems(f"dapo17k={save(rows)}", "math", for_eval=True).problems == rows[:3]
+
+
+def test_training_never_sees_the_countdown_table(save):
+    source = save(random_puzzles(2_100))
+    reserved = table(load_problems(source, "countdown", for_eval=True).problems)
+    loaded = load_problems(source, "countdown")
+    assert (loaded.name, len(loaded.problems), len(reserved)) == ("mine", 1_800, 300)
+    assert loaded.dropped == {"kept for the Countdown table": 300}
+    assert not set(map(problem_key, reserved)) & set(map(problem_key, loaded.problems))
+
+
+def test_forked_task_gets_the_layout_of_a_short_name_and_otherwise_its_own_columns(save):
+    rows = [{"question": "Eggs?", "answer": "9 * 2\n#### 18"}]
+    assert load_problems(save(rows), "fork.py").problems == rows
+    reshaped = load_problems(f"gsm8k={save(rows)}", "fork.py").problems
+    assert reshaped == [{"problem": "Eggs?", "answer": "18"}]

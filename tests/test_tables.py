@@ -1,0 +1,180 @@
+"""Local files, from their bytes to the problems that a task receives."""
+
+import csv
+import datetime
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from plumbing.errors import UserError
+from plumbing.problems import load_problems
+
+FORMATS = ["jsonl", "json", "csv", "tsv", "parquet"]
+CSV = 'question,answer,nums\n"Café, or “tea”?",007,"[1, 2]"\n"Two\nlines",NA,[3]\n'
+ROWS = [
+    {"question": "Café, or “tea”?", "answer": "007", "nums": [1, 2]},
+    {"question": "Two\nlines", "answer": "NA", "nums": [3]},
+]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, suffix="csv", task="mine.py"):
+        path = tmp_path / f"data.{suffix}"
+        if isinstance(content, list):
+            write(path, content)
+        else:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_problems(str(path), task).problems
+
+    return load
+
+
+def write(path, rows):
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(rows, indent=2))
+    elif path.suffix == ".jsonl":
+        path.write_text("\n".join(map(json.dumps, rows)))
+    else:
+        with path.open("w", newline="", encoding="utf-8") as file:
+            delimiter = "\t" if path.suffix == ".tsv" else ","
+            writer = csv.DictWriter(file, list(rows[0]), delimiter=delimiter)
+            writer.writeheader()
+            writer.writerows(rows)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_every_format_gives_a_users_task_the_same_problems(load, suffix):
+    columns = {
+        "code": ["007", "12"],
+        "share": ["1/2", "NA"],
+        "hint": ["", " a\nb"],
+        "weight": [0.5, None],
+        "tags": [["a", "b"], []],
+        "hard": [True, False],
+        "limits": [{"n": 1}, {"n": 2}],
+    }
+    rows = [dict(zip(columns, values)) for values in zip(*columns.values())]
+    saved = [row | {" Answer": n, "Max Steps ": n} for n, row in enumerate(rows)]
+    expected = [row | {"answer": str(n), "max_steps": n} for n, row in enumerate(rows)]
+    assert repr(load(saved, suffix)) == repr(expected)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize(
+    ("task", "row"),
+    [
+        ("countdown", {"nums": [1, 2, 3], "target": 6}),
+        ("math", {"problem": "12", "answer": ["1/2", "0.5"], "level": 2}),
+        ("wordle", {"word": "false"}),
+        ("code", {"problem": "Echo.", "tests": {"inputs": ["1\n"], "outputs": ["1\n"]}}),
+    ],
+)
+def test_every_format_gives_our_tasks_the_same_problems(load, suffix, task, row):
+    assert load([row], suffix, task) == [row]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_usual_encodings_are_read(load, encoding):
+    assert load(CSV.encode(encoding)) == ROWS
+    assert load(json.dumps(ROWS, ensure_ascii=False).encode(encoding), "json") == ROWS
+
+
+SEMICOLONS = 'question;answer;nums\nCafé, or “tea”?;007;[1, 2]\n"Two\nlines";NA;[3]\n'
+SAVED_AS = {
+    "crlf": CSV.replace("\n", "\r\n"),
+    "semicolons": SEMICOLONS,
+    "sep line": "sep=;\n" + SEMICOLONS,
+    "tabs": SEMICOLONS.replace(";", "\t"),
+    "blank rows": "\n" + CSV.replace("nums\n", "nums\n\n,,\n") + "\n",
+    "title": "My problems\n" + CSV,
+    "padded title": "My problems,,\nSaved,today,\n,,\n" + CSV,
+    "title with a comma": "Problems, March\n" + SEMICOLONS,
+    "spaces": 'Question, Answer , NUMS\n"Café, or “tea”?", 007, "[1, 2]"\n"Two\nlines", NA, [3]\n',
+    "index column": ',question,answer,nums\n0,"Café, or “tea”?",007,[1 2]\n1,"Two\nlines",NA,[3]',
+    "joined files": CSV + "\ufeff" + CSV,
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_csv_is_read_as_people_save_it(load, form):
+    assert load(SAVED_AS[form]) == ROWS
+
+
+def test_title_above_a_lone_column_is_skipped(load):
+    assert load("My words\n\nWord\nHeart\n", task="wordle") == [{"word": "heart"}]
+
+
+def test_lone_column_is_not_split_at_its_punctuation(load):
+    assert load("question\nStop; go\nUp; down\n") == [
+        {"question": q} for q in ("Stop; go", "Up; down")
+    ]
+
+
+@pytest.mark.parametrize("cell", ["007", "NA", "NaN", "1,5", "[1, 2)", "['a' 'b']", "[2]"])
+def test_one_cell_of_another_kind_keeps_the_column_text(load, cell):
+    assert load(f'q,x\na,1\nb,"{cell}"\n') == [{"q": "a", "x": "1"}, {"q": "b", "x": cell}]
+
+
+@pytest.mark.parametrize("suffix", ["json", "jsonl"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(ROWS),
+        "\r\n\r\n".join(map(json.dumps, ROWS)),
+        "\n".join(json.dumps(row, indent=1) for row in ROWS),
+        json.dumps({"version": 1, "data": ROWS}, indent=1),
+        json.dumps({name: {"0": ROWS[0][name], "1": ROWS[1][name]} for name in ROWS[0]}, indent=1),
+    ],
+    ids=["array", "lines", "indented", "wrapped", "pandas"],
+)
+def test_json_is_read_in_its_usual_shapes(load, text, suffix):
+    assert load(text, suffix) == ROWS
+
+
+def test_parquet_values_become_ones_that_json_can_hold(load):
+    row = {"day": datetime.date(2024, 1, 2), "x": float("nan"), "__index_level_0__": 5}
+    assert load([row], "parquet") == [{"day": "2024-01-02", "x": ""}]
+
+
+REFUSED = {
+    "unquoted comma": ("csv", "q,answer\nx,1\nAdd 1, 2,3\n", "line 3: the row has 3 cells"),
+    "open quote": ("csv", 'q,answer\nx,1\n"y,2\nz,3\n', "line 3: .*double quote"),
+    "same name": ("csv", "q,Answer,answer\nx,1,2\n", "line 1: two columns are named 'answer'"),
+    "cyrillic": ("csv", "q,answer\nСколько?,1\n".encode("cp1251"), "line 2: .*UTF-8"),
+    "one bad byte": ("csv", b"q,answer\ncaf\xc3\xa9,1\ncaf\xe9,2\n", "line 3: .*UTF-8"),
+    "workbook": ("csv", b"PK\x03\x04\x14\x00\x00", "not a text file"),
+    "cut short": ("jsonl", '{"q": 1}\n\n{"q": \n', "line 3: not valid JSON"),
+    "two golds": ("jsonl", '{"answer": 1, "answer": 2}', "line 1: .*two values for 'answer'"),
+    "not an object": ("json", '[{"q": 1}, 5]', "row 2: a row must be an object"),
+    "two splits": ("json", '{"train": [{"q": 1}], "test": [{"q": 2}]}', r"\(train, test\)"),
+    "deep": ("jsonl", '{"q": ' + "[" * 70 + "]" * 70 + "}", "line 1: .*at most 64 deep"),
+    "very deep": ("json", "[" * 100_000, "at most 64 deep"),
+    "deep cell": ("csv", "q,x\na," + "[" * 70 + "]" * 70, "line 2: .*at most 64 deep"),
+    "not parquet": ("parquet", "q,answer\n", "not a whole Parquet file"),
+    "other format": ("xlsx", "", "Save it as one of"),
+}
+
+
+@pytest.mark.parametrize("fault", REFUSED)
+def test_broken_or_ambiguous_file_is_refused_with_the_place_and_cause(load, fault):
+    suffix, content, message = REFUSED[fault]
+    with pytest.raises(UserError, match=rf"data\.{suffix}.*{message}"):
+        load(content, suffix)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_row_over_the_size_limit_is_refused(load, monkeypatch, suffix):
+    for module in ("text_files", "tables"):
+        monkeypatch.setattr(f"plumbing.{module}.MAX_ROW_SIZE", 1_000)
+    with pytest.raises(UserError, match=r"(line|row) \d: a row may hold at most 1,000"):
+        load([{"q": "short"}, {"q": "x" * 2_000}], suffix)
+
+
+def test_csv_cell_may_be_longer_than_pythons_default_limit(load):
+    rows = [{"q": "x" * 200_000, "answer": "1"}]
+    assert load(rows) == rows
