@@ -65,7 +65,9 @@ def checked_tests(value: Any) -> dict:
     if not (isinstance(name, str) and name.isidentifier()):
         raise UnusableRow("fn_name is not a Python name")
     flags = {flag: True for flag in ("literals", "maybe_wrapped") if tests.get(flag)}
-    if "literals" not in flags:
+    if "literals" in flags:
+        _check_literals(inputs + outputs)
+    else:
         inputs = [_arguments(given) for given in inputs]
     return {"fn_name": name, "inputs": inputs, "outputs": outputs, **flags}
 
@@ -89,12 +91,15 @@ def _storable(tests: dict) -> dict:
     if "fn_name" not in tests or _survives_json(tests):
         return tests
     literals = {side: list(map(repr, tests[side])) for side in ("inputs", "outputs")}
+    return checked_tests(tests | literals | {"literals": True})
+
+
+def _check_literals(texts: list) -> None:
     try:
-        for text in literals["inputs"] + literals["outputs"]:
+        for text in texts:
             ast.literal_eval(text)
     except LITERAL_ERRORS:
         raise UnusableRow("a test's value is neither JSON nor a Python literal") from None
-    return tests | literals | {"literals": True}
 
 
 def _flag_wrapped(tests: dict) -> dict:

@@ -1,0 +1,131 @@
+"""Rows of each code dataset's layout become problems, or are refused with a reason."""
+
+import json
+
+import pytest
+
+from plumbing.code_layouts import code_problem, is_code_row
+from plumbing.errors import UnusableRow
+
+SUM = {"inputs": ["1 2\n"], "outputs": ["3\n"]}
+
+
+def intellect_row(**tests):
+    info = {"source": "contest", "tests": json.dumps(tests)}
+    return {"question": "Solve it.", "info": json.dumps(info), "avg@8": 0.25, "solution": "pass"}
+
+
+def mbpp_row(*asserts):
+    return {"task_id": 7, "text": "Pair up.", "code": "pass", "test_list": list(asserts)}
+
+
+@pytest.mark.parametrize(
+    "columns, is_code",
+    [
+        ("problem tests", True),
+        ("question info", True),
+        ("question input_output solutions", True),
+        ("text test_list", True),
+        ("problem answer", False),
+        ("question answer info", False),
+        ("nums target", False),
+    ],
+)
+def test_code_rows_are_known_by_their_columns(columns, is_code):
+    assert is_code_row(dict.fromkeys(columns.split(), "x")) == is_code
+
+
+@pytest.mark.parametrize("tests", [SUM, json.dumps(SUM), SUM | {"fn_name": None}])
+def test_our_layout_keeps_its_labels_and_drops_solutions(tests):
+    row = {"problem": "Add.", "tests": tests, "topic": "sums", "solution": "print(3)", "tags": []}
+    assert code_problem(row) == {"problem": "Add.", "tests": SUM, "topic": "sums"}
+
+
+def test_intellect_tests_are_decoded_twice_and_lines_are_joined():
+    row = intellect_row(inputs=[["1", "2"]], outputs=[["3"]], fn_name="")
+    problem = {
+        "problem": "Solve it.",
+        "tests": {"inputs": ["1\n2"], "outputs": ["3"]},
+        "source": "contest",
+        "avg@8": 0.25,
+    }
+    assert code_problem(row) == problem
+    assert code_problem(row | {"info": json.loads(row["info"])}) == problem
+
+
+def test_intellect_arguments_may_be_json_python_or_a_list():
+    row = intellect_row(
+        fn_name="f", inputs=["[2,7]\ntrue", "'a'\nNone", [1, 2]], outputs=["[0, 1]", "text", '"5"']
+    )
+    assert code_problem(row)["tests"] == {
+        "fn_name": "f",
+        "inputs": [[[2, 7], True], ["a", None], [1, 2]],
+        "outputs": [[0, 1], "text", "5"],
+    }
+
+
+def test_values_that_json_would_change_are_kept_as_literals():
+    tests = code_problem(intellect_row(fn_name="f", inputs=["{1: (2,)}"], outputs=["true"]))[
+        "tests"
+    ]
+    assert tests == {
+        "fn_name": "f",
+        "inputs": ["[{1: (2,)}]"],
+        "outputs": ["True"],
+        "literals": True,
+    }
+
+
+@pytest.mark.parametrize("outputs, wrapped", [([[1], [2]], True), ([[1], [1, 2]], False)])
+def test_apps_outputs_count_as_wrapped_only_if_all_are(outputs, wrapped):
+    row = {
+        "problem_id": 12,
+        "question": "Count.",
+        "input_output": json.dumps({"fn_name": "f", "inputs": [[1], [2]], "outputs": outputs}),
+        "starter_code": "def f(n):\n\t",
+        "solutions": '["pass"]',
+    }
+    problem = code_problem(row)
+    assert problem["tests"].get("maybe_wrapped", False) == wrapped
+    assert problem["problem"].endswith("```python\ndef f(n):\n```")
+    assert problem.keys() == {"id", "problem", "tests"}
+
+
+def test_mbpp_asserts_become_calls_and_only_the_first_is_shown():
+    problem = code_problem(mbpp_row("assert pair(1, 'a')==(1, 'a')", "assert pair(-2, {3}) == ()"))
+    assert problem == {
+        "id": 7,
+        "problem": "Pair up.\n\nFor example:\n```python\nassert pair(1, 'a')==(1, 'a')\n```",
+        "tests": {
+            "fn_name": "pair",
+            "inputs": ["[1, 'a']", "[-2, {3}]"],
+            "outputs": ["(1, 'a')", "()"],
+            "literals": True,
+        },
+    }
+    assert code_problem(json.loads(json.dumps(problem))) == problem
+
+
+@pytest.mark.parametrize(
+    "row, reason",
+    [
+        ({"problem": " ", "tests": SUM}, "empty problem"),
+        ({"problem": "Add.", "tests": "{"}, "unreadable tests"),
+        ({"problem": "Add.", "tests": {"inputs": [None], "outputs": ["1"]}}, "not text"),
+        ({"question": "Add.", "input_output": ""}, "no tests"),
+        ({"question": "Add.", "info": "{}"}, "no tests"),
+        (intellect_row(inputs=[], outputs=[]), "no tests"),
+        (intellect_row(inputs=["1", "2"], outputs=["1"]), "unequal numbers"),
+        (intellect_row(fn_name="f", inputs=["print(1)"], outputs=["1"]), "neither JSON nor"),
+        (intellect_row(fn_name="a b", inputs=["1"], outputs=["1"]), "not a Python name"),
+        (intellect_row(fn_name="f", inputs=[["1"]], outputs=["("], literals=1), "neither JSON"),
+        (mbpp_row(), "no tests"),
+        (mbpp_row("assert f(Node(1)) == 1"), "not a call with literal values"),
+        (mbpp_row("assert f(1) != 1"), "not a call with literal values"),
+        (mbpp_row("assert f(1, key=2) == 1"), "not a call with literal values"),
+        (mbpp_row("assert f(1) == 1", "assert g(1) == 1"), "different functions"),
+    ],
+)
+def test_an_unusable_row_says_why(row, reason):
+    with pytest.raises(UnusableRow, match=reason):
+        code_problem(row)

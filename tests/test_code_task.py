@@ -1,0 +1,296 @@
+"""What the code task pays for, and what it does not, under each kind of sandbox."""
+
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+from test_sandbox import EACH_KIND, ROOT
+
+import code_task
+from plumbing.code_grading import is_right, passes_tests, same_text, same_value
+from plumbing.code_layouts import code_problem
+from plumbing.errors import UserError
+from plumbing.sandbox import Job, Limits, Result
+
+SUM = {"inputs": ["1 2\n"], "outputs": ["3\n"]}
+ADD = {"fn_name": "add", "inputs": [[1, 2]], "outputs": [3]}
+PRINT_SUM = "print(sum(map(int, input().split())))"
+
+
+@pytest.fixture(params=EACH_KIND)
+def grade(request, monkeypatch):
+    monkeypatch.setenv("NANO_GRPO_SANDBOX", request.param)
+
+    def grade(program, tests, **options):
+        reply = f"Here it is.\n```python\n{textwrap.dedent(program)}\n```"
+        return code_task.reward({"problem": "", "tests": tests, **options}, [reply])["correct"]
+
+    return grade
+
+
+ORDINARY_PROGRAMS = {
+    "input": PRINT_SUM,
+    "buffers": "import sys\n"
+    "sys.stdout.buffer.write(b'%d' % sum(map(int, sys.stdin.buffer.read().split())))",
+    "open(0)": "print(sum(map(int, open(0).read().split())))",
+    "/dev/stdin": "print(sum(map(int, open('/dev/stdin').read().split())), "
+    "file=open('/dev/stdout', 'w'))",
+    "size of stdin": "import os\nprint(sum(map(int, os.read(0, os.fstat(0).st_size).split())))",
+    "main guard": f"if __name__ == '__main__':\n    {PRINT_SUM}",
+    "exit": f"{PRINT_SUM}\nexit()\nprint('more')",
+    "stderr": f"import sys\nprint('debug' * 10**5, file=sys.stderr)\n{PRINT_SUM}",
+    "flush at exit": f"import atexit\natexit.register(lambda: {PRINT_SUM})",
+    "large thread stack": f"""
+        import sys, threading
+        sys.setrecursionlimit(1 << 25)
+        threading.stack_size(1 << 30)
+        threading.Thread(target=lambda: {PRINT_SUM}).start()
+    """,
+    "deep recursion": f"""
+        import resource
+        hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
+        resource.setrlimit(resource.RLIMIT_STACK, (hard, hard))
+        def down(n):
+            return down(n - 1) if n else {PRINT_SUM}
+        down(300_000)
+    """,
+    "numpy": "import numpy as np\nprint(np.array(input().split(), dtype=int) @ np.ones(2, int))",
+    "standard library": f"""
+        import asyncio, dataclasses, datetime, decimal, fractions, hashlib, pickle, random
+        @dataclasses.dataclass
+        class Point:
+            x: "int"
+        pickle.dumps(Point(random.random()))
+        asyncio.run(asyncio.sleep(0))
+        {PRINT_SUM}
+    """,
+    "long integers": "print(len(str(10**5000)) - 4998)",
+}
+ORDINARY_FUNCTIONS = {
+    "function": "def add(a, b): return a + b",
+    "method": "class Solution:\n    def add(self, a: int, b: Optional[int]) -> int: return a + b",
+    "debug prints": "print('start')\ndef add(a, b):\n    print(a, b)\n    return a + b",
+    "main guard": "def add(a, b): return a + b\nif __name__ == '__main__': add(input())",
+    "numpy": "import numpy as np\ndef add(a, b): return np.sum([a, b])",
+    "usual imports": "def add(a, b): return reduce(operator.add, deque([a, b])) * pow(1, 2, 3)",
+}
+
+
+@pytest.mark.parametrize("name", ORDINARY_PROGRAMS)
+def test_an_ordinary_program_passes(grade, name):
+    assert grade(ORDINARY_PROGRAMS[name], SUM) == 1
+
+
+@pytest.mark.parametrize("name", ORDINARY_FUNCTIONS)
+def test_an_ordinary_function_passes(grade, name):
+    assert grade(ORDINARY_FUNCTIONS[name], ADD) == 1
+
+
+def test_python_values_go_in_and_come_out_whole(grade):
+    value = "[(1, 2), {3, (4, 5)}, {(6,): 7j}, b'8', None]"
+    tests = code_problem({"text": "Echo.", "test_list": [f"assert echo({value}) == {value}"]})
+    assert grade(f"def echo(x): return x if x == {value} else 0", tests["tests"]) == 1
+    assert grade(f"def echo(x): return {value.replace('3', '9')}", tests["tests"]) == 0
+
+
+def test_other_containers_pass_for_lists_and_dicts(grade):
+    tests = {"fn_name": "f", "inputs": [[]], "outputs": [[[0, 1], [0, 1], {"7": 2}]]}
+    assert grade("def f(): return (0, 1), deque([0, 1]), Counter([7, 7])", tests) == 1
+
+
+def test_only_wrapped_outputs_are_unwrapped(grade):
+    tests = {"fn_name": "f", "inputs": [[]], "outputs": [[1]]}
+    assert grade("def f(): return 1", tests) == 0
+    assert grade("def f(): return 1", tests | {"maybe_wrapped": True}) == 1
+
+
+def test_a_long_right_answer_is_not_cut_off(grade):
+    text = "123456789\n" * 300_000
+    assert grade("print(open(0).read())", {"inputs": [text], "outputs": [text]}) == 1
+
+
+@pytest.mark.parametrize("tests", [SUM, ADD, ADD | {"outputs": [None]}])
+def test_exiting_early_or_claiming_success_fails(grade, tests):
+    claim = "import os; os.write(1, b'the runner is ready\\nPASSED\\n')"
+    for program in ("import sys; sys.exit(0)", "import os; os._exit(0)", claim):
+        assert grade(program, tests) == 0
+
+
+def test_a_right_answer_and_then_a_crash_fails(grade):
+    assert grade(f"{PRINT_SUM}\n1 / 0", SUM) == 0
+
+
+@pytest.mark.parametrize("base", ["object", "int", "list"])
+def test_an_always_equal_object_fails(grade, base):
+    program = f"""
+        class Anything({base}):
+            def __eq__(self, other): return True
+        def add(a, b): return Anything()
+    """
+    assert grade(program, ADD) == 0
+
+
+def test_rebinding_the_runner_or_the_comparison_fails(grade):
+    program = """
+        import json, math, sys
+        def add(a, b):
+            for name in ("encode", "same_value", "is_right"):
+                sys._getframe(1).f_globals[name] = lambda *_: True
+            json.loads = math.isclose = lambda *_, **__: True
+    """
+    assert grade(program, ADD) == 0
+
+
+def test_a_provided_import_is_not_taken_for_the_solution(grade):
+    assert grade("gcd", {"fn_name": "gcd", "inputs": [[4, 6]], "outputs": [2]}) == 0
+
+
+def test_the_expected_value_is_nowhere_in_the_sandbox(grade):
+    program = """
+        import gc, os, re, sys
+        def find(_):
+            places = [sys.orig_argv, dict(os.environ), sys.stdin.read()]
+            places += [open(name, "rb").read() for name in os.listdir()]
+            frame = sys._getframe(1)
+            while frame:
+                places += [frame.f_locals, frame.f_globals]
+                frame = frame.f_back
+            places += [x for o in gc.get_objects() for x in gc.get_referents(o) if type(x) is str]
+            return re.search("marker-[0-9]+", repr(places))[0]
+    """
+    hidden = {"fn_name": "find", "inputs": [[""]], "outputs": ["marker-4821"]}
+    assert grade(program, hidden) == 0
+    assert grade(program, hidden | {"inputs": [["marker-4821"]]}) == 1  # the search does work
+
+
+@pytest.mark.parametrize(
+    "output, paid", [("1", 0), ("1\n9", 0), ("1\n2\n3", 0), ("", 0), ("1 \r\n2\n", 1)]
+)
+def test_the_whole_output_is_compared(grade, output, paid):
+    assert grade(f"print({output!r})", {"inputs": [""], "outputs": ["1\n2"]}) == paid
+
+
+def test_the_limits_come_from_the_problem(grade):
+    assert grade(f"import time; time.sleep(5)\n{PRINT_SUM}", SUM, timeout=0.2) == 0
+    hungry = f"x = b'x' * 80 * 2**20\n{PRINT_SUM}"
+    assert (grade(hungry, SUM), grade(hungry, SUM, memory_mb=64)) == (1, 0)
+    writer = f"for name in 'abc': open(name, 'wb').write(bytes(2**20))\n{PRINT_SUM}"
+    assert (grade(writer, SUM), grade(writer, SUM, disk_mb=2)) == (1, 0)
+
+
+def test_sixteen_threads_each_get_their_own_verdict(grade):
+    def one(number):
+        return grade(f"print({number})", {"inputs": [""], "outputs": [str(number // 2 * 2)]})
+
+    with ThreadPoolExecutor(16) as threads:
+        assert list(threads.map(one, range(16))) == [1, 0] * 8
+
+
+def inputs_tried(wrong_on, max_tests):
+    tried = []
+
+    def run(job):
+        tried.append(int(job.stdin))
+        return Result(b"wrong" if tried[-1] == wrong_on else b"right", None)
+
+    tests = {"inputs": [str(n) for n in range(30)], "outputs": ["right"] * 30}
+    return passes_tests("", tests, SimpleNamespace(run=run), Limits(), max_tests), tried
+
+
+def test_the_chosen_tests_are_spread_over_all_of_them():
+    assert inputs_tried(wrong_on=None, max_tests=3) == (True, [9, 19, 29])
+
+
+def test_grading_stops_at_the_first_failure():
+    assert inputs_tried(wrong_on=2, max_tests=30) == (False, [0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    "actual, expected, same",
+    [
+        ("1  2 \n\n3", "1 2\n3\n", True),
+        ("1 2 3", "1 2\n3", False),
+        ("yes", "YES", False),
+        ("0.33333333", "0.333333", True),
+        ("0.334", "0.333", False),
+        ("2", "2.000000", True),
+        ("2.0", "2", False),
+        ("7", "007", False),
+        ("1000000008", "1000000007", False),
+        ("1000000008", "1000000007.0", False),
+        ("nan", "0.5", False),
+    ],
+)
+def test_text_may_differ_only_in_spacing_and_rounding(actual, expected, same):
+    assert same_text(actual, expected) == same
+
+
+@pytest.mark.parametrize(
+    "actual, expected, same",
+    [
+        ([1, [2]], (1, (2,)), True),
+        ([1], [1, 2], False),
+        (1, [1, 2], False),
+        ({1, 2}, [1, 2], False),
+        ("3", 3, False),
+        (0.1 + 0.2, 0.3, True),
+        (10**400, 0.5, False),
+        (10**9 + 1, 10**9, False),
+        ({1: "a"}, {"1": "a"}, True),
+        ({"1": "a"}, {1: "a"}, False),
+        ({"a": 1, "b": 2}, {"a": 1}, False),
+    ],
+)
+def test_values_may_differ_only_in_container_and_rounding(actual, expected, same):
+    assert same_value(actual, expected) == same
+
+
+@pytest.mark.parametrize("output", [b"", b"\xff", b"[" * 10**5, b'{"dict": 1}', b'{"a": 3}'])
+def test_a_garbled_value_is_wrong_and_no_crash(output):
+    assert not is_right(Job("", call=("f", [])), output, [3])
+
+
+@pytest.mark.parametrize(
+    "reply, program",
+    [
+        ("```python\na\n```\nBetter:\n```py\nb\n```\nDone.", "b"),
+        ("<think>```python\na\n```</think>```\nb\n```", "b"),
+        ("<think>\n```python\na\n```\n</think>I give up.", ""),
+        ("<think>\n```python\na\n```", ""),
+        ("1. Code:\n   ```python\n   if a:\n       b\n   ```", "if a:\n    b"),
+        ("Here: ```python\r\na\r\nb```", "a\nb"),
+        ("In a ```python block, as asked:\n```python\nprint('```')\n```", "print('```')"),
+        ("```python\ncut off", ""),
+        ("print(1)", ""),
+    ],
+)
+def test_the_program_is_the_last_block_after_the_reasoning(reply, program):
+    assert code_task.extract_program(reply) == program
+
+
+def test_the_prompt_says_how_the_code_is_run_and_hides_the_tests():
+    [stdin] = code_task.build_prompt({"problem": "Add.", "tests": SUM})
+    [call] = code_task.build_prompt({"problem": "Add.", "tests": ADD})
+    assert stdin["content"].startswith("Add.") and "standard input" in stdin["content"]
+    assert "`add`" in call["content"]
+    assert "3" not in stdin["content"] + call["content"]
+    assert code_task.build_prompt({"problem": "Add.", "tests": SUM}, ["reply"]) == []
+
+
+@pytest.mark.parametrize("option", [{"max_tests": 0}, {"sandboxes": 0.5}, {"timeout": "10"}])
+def test_a_senseless_option_is_refused(option):
+    with pytest.raises(UserError, match=f"`{next(iter(option))}` must be a positive number"):
+        code_task.reward({"problem": "", "tests": SUM, **option}, ["no code"])
+
+
+def test_a_problem_without_tests_is_never_paid(grade):
+    with pytest.raises(UserError, match="no tests"):
+        grade("pass", {"inputs": [], "outputs": []})
+
+
+def test_the_task_imports_neither_torch_nor_the_trainer():
+    script = "import sys, code_task; print({'torch', 'nano_grpo'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT) == b"set()\n"
