@@ -55,12 +55,8 @@ _DECIMAL = re.compile(r"(\d*\.\d*)\\overline\{(\d+)\}|\d*\.\d+(?:[eE][-+]?\d+)?|
 
 def same_answer(gold: str, answer: str, about_percent: bool = False) -> bool:
     """Whether `answer` means what `gold` does. Raises if either cannot be parsed."""
-    gold, answer = _tidy(gold), _tidy(answer)
-    if _is_words(gold) or _is_words(answer):
-        return _words(gold) == _words(answer)
-
-    gold, gold_unit = _split_unit(gold)
-    answer, answer_unit = _split_unit(answer)
+    gold, gold_unit = _split_unit(_tidy(gold))
+    answer, answer_unit = _split_unit(_tidy(answer))
     if not gold or (gold_unit and answer_unit and gold_unit != answer_unit):
         return False
 
@@ -68,6 +64,8 @@ def same_answer(gold: str, answer: str, about_percent: bool = False) -> bool:
         return _same(_parse(gold), _parse(answer) / 100)
     if _without_spaces(gold) == _without_spaces(answer):
         return True
+    if _is_words(gold) or _is_words(answer):
+        return _words(gold) == _words(answer)
     if ":" in gold and ":" in answer:
         return False  # parsed as ratios, the times 4:30 and 2:15 would be equal
     if _same(_parse(gold), _parse(answer)):
@@ -138,6 +136,9 @@ def _parse(text: str) -> Any:
     # The parser would skip these or guess at them: 1,2,\ldots and 2 3 and the base of 12_3 + 1.
     if re.search(r"dots|\.\.|\d \d|(?<![\w^])\d+_|%|'", re.sub(r"\\(frac|log_) ?\d ?", "", text)):
         raise ValueError(f"Ambiguous: {text}")
+    # It would take words for factors, so that `not 0` came to 0.
+    if re.search(r"\\text\{\s*[a-z]{2}|(?<![\\a-z])[a-z]{2,} \d", text.rpartition("=")[2].lower()):
+        raise ValueError(f"Not only maths: {text}")
     if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text):
         text = text.replace(",", "")
     text = _DECIMAL.sub(_as_fraction, text.replace(",", ", "))

@@ -71,6 +71,7 @@ RIGHT = pairs(r"""
     52_8 | 52
     x = 5 | 5
     5 | x = 5
+    5 | \text{area} = 5
     5 | 2 + 3 = 5
     \frac12 | x = \frac{2}{4} = 0.5
     y = 2x + 3 | y = 3 + 2x
@@ -92,7 +93,7 @@ RIGHT = pairs(r"""
     \text{(C)} | C
     C | \textbf{(C)}
     \text{C, F, H} | F, C, H
-    \text{1:03 PM} | 1:03 \text{ PM}
+    \text{1:03 PM} | \text{1:03 pm}
     3:5 | \frac{3}{5}
 """)
 
@@ -146,7 +147,7 @@ WRONG = pairs(r"""
     5 | 5 \text{ sixths}
     5 | 5\mathrm{i}
     5 | \pm 5
-    5 | \text{not } 5
+    0 | \text{not } 0
     5 | 5 \\ 6
     5 | 2(3)
     6 | 2 3
@@ -168,7 +169,7 @@ WRONG = pairs(r"""
     5 | \unknown 5
     5 | 5 )
     5 | 5 @ 6
-    5 | the answer is not 5
+    0 | the answer is not 0
     \infty | -\infty
     \frac{1}{0} | \frac{2}{0}
 """)
