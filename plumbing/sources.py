@@ -9,7 +9,7 @@ from pathlib import Path
 from plumbing import puzzles
 from plumbing.cells import Row
 from plumbing.errors import UserError
-from plumbing.hub import APPS, hub_rows
+from plumbing.hub_datasets import APPS, hub_rows
 from plumbing.layouts import LAYOUTS
 from plumbing.tables import SUFFIXES, read_rows
 from plumbing.words import secrets
