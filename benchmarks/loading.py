@@ -1,7 +1,8 @@
 """How loading scales: `python -m benchmarks.loading`, or name `scaling`, `countdown` or `dapo`.
 
-All rows are synthetic. Each load runs in a fresh process, so the peak memory is its own. A
-"folder" goes through `datasets` with an empty cache, as a hub dataset does once downloaded.
+All rows are synthetic. Each load runs in a fresh process, so the peak memory is its own. Once
+downloaded, the hub's DAPO is read as this file is, and its Countdown as this folder is: through
+`datasets`, with an empty cache.
 """
 
 import csv
@@ -111,9 +112,9 @@ def countdown(folder: Path) -> None:
 
 
 def dapo(folder: Path) -> None:
-    path = folder / "dapo" / "train.parquet"
+    path = folder / "dapo.parquet"
     in_new_process(write_dapo, path)
-    print(in_new_process(measure, path.parent, "math"), flush=True)
+    print(in_new_process(measure, path, "math"), flush=True)
 
 
 def main() -> None:

@@ -10,45 +10,60 @@ from plumbing.errors import UserError
 from plumbing.tables import BATCH_ROWS, arrow_rows, read_rows
 
 CONNECT_SECONDS = 5
-APPS = "codeparrot/apps"
+
+# We download these files and read them ourselves. `datasets` refuses to run APPS's loading script,
+# and takes over 2 GB of memory to convert DAPO.
+PLAIN_FILES = {
+    "codeparrot/apps": {"train": "train.jsonl", "test": "test.jsonl"},
+    "BytedTsinghua-SIA/DAPO-Math-17k": {"train": "data/dapo-math-17k.parquet"},
+}
 
 
 def hub_rows(
     hub_id: str, config: str | None, split: str | None, for_eval: bool, remedy: str
 ) -> Iterator[Row]:
     """The rows of `split`, which by default is train for training and test for evaluation."""
+    import datasets
+    import huggingface_hub
+
+    def choose(splits: dict[str, Any]) -> Any:
+        chosen = split or _default_split(list(splits), for_eval)
+        if chosen not in splits:
+            raise UserError(
+                f"{hub_id} has no split {chosen!r}. It has {', '.join(splits)}: choose one, "
+                f"as in {hub_id}:{config or ''}:{next(iter(splits))}."
+            )
+        return splits[chosen]
+
+    if hub_id in PLAIN_FILES:
+        name = choose(PLAIN_FILES[hub_id])
+        with _downloading(hub_id, remedy):
+            file = huggingface_hub.hf_hub_download(hub_id, name, repo_type="dataset")
+        return read_rows(Path(file))
+
+    with _downloading(hub_id, remedy):
+        splits = datasets.load_dataset(hub_id, config)
+    return arrow_rows(choose(splits).with_format("arrow").iter(BATCH_ROWS), hub_id)
+
+
+@contextmanager
+def _downloading(hub_id: str, remedy: str) -> Iterator[None]:
+    """Turn a failure into one sentence, and do not wait for a hub that is out of reach."""
+    import datasets
+    from huggingface_hub import constants
+
+    before = constants.HF_HUB_OFFLINE, datasets.config.HF_HUB_OFFLINE
+    if Path(hub_id).is_dir() or not _hub_answers():
+        # Online, the client would retry for 23 s. Offline, it uses its cache or fails at once.
+        constants.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE = True
     try:
-        with _offline_if_unreachable(hub_id):
-            if hub_id == APPS:
-                return read_rows(_download_apps(split or ("test" if for_eval else "train")))
-            splits = _load_dataset(hub_id, config)
+        yield
     except Exception as error:  # the hub's clients raise many types, which change with releases
         cause = " ".join(str(error).split())[:300] or type(error).__name__
         raise UserError(
             f"Cannot load the dataset {hub_id} ({cause}). "
             f"Check the name and the connection, or {remedy}."
         ) from None
-
-    split = split or _default_split(list(splits), for_eval)
-    if split not in splits:
-        raise UserError(
-            f"{hub_id} has no split {split!r}. It has {', '.join(splits)}: choose one, "
-            f"as in {hub_id}:{config or ''}:{next(iter(splits))}."
-        )
-    return arrow_rows(_batches(splits[split]), hub_id)
-
-
-@contextmanager
-def _offline_if_unreachable(hub_id: str) -> Iterator[None]:
-    """Online, the client retries for 23 s. Offline, it uses its cache or fails at once."""
-    import datasets
-    from huggingface_hub import constants
-
-    before = constants.HF_HUB_OFFLINE, datasets.config.HF_HUB_OFFLINE
-    if Path(hub_id).is_dir() or not _hub_answers():
-        constants.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE = True
-    try:
-        yield
     finally:
         constants.HF_HUB_OFFLINE, datasets.config.HF_HUB_OFFLINE = before
 
@@ -63,36 +78,8 @@ def _hub_answers() -> bool:
     return True
 
 
-def _load_dataset(hub_id: str, config: str | None) -> Any:
-    import datasets
-
-    try:
-        # Left alone, it converts a whole Parquet row group at once: over 2 GB for DAPO.
-        return datasets.load_dataset(hub_id, config, batch_size=BATCH_ROWS)
-    except ValueError:  # only Parquet has that setting
-        return datasets.load_dataset(hub_id, config)
-
-
-def _download_apps(split: str) -> Path:
-    """APPS comes with a loading script, which `datasets` refuses to run. Its files are JSONL."""
-    import huggingface_hub
-
-    return Path(huggingface_hub.hf_hub_download(APPS, f"{split}.jsonl", repo_type="dataset"))
-
-
 def _default_split(splits: list[str], for_eval: bool) -> str:
     if len(splits) == 1:
         return splits[0]
     held_out = [split for split in ("test", "validation") if split in splits]
     return held_out[0] if for_eval and held_out else "train"
-
-
-def _batches(dataset: Any) -> Iterator[Any]:
-    """Stream the cached files. The dataset maps them, which would keep every page read resident."""
-    import pyarrow
-
-    if not dataset.cache_files:
-        yield from dataset.with_format("arrow").iter(BATCH_ROWS)
-    for file in dataset.cache_files:
-        with pyarrow.OSFile(file["filename"]) as stream:
-            yield from pyarrow.ipc.open_stream(stream)

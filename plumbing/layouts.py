@@ -70,7 +70,13 @@ def wordle_problem(row: Row) -> Row:
 def coding_problem(row: Row) -> Row:
     if not is_code_row(row):
         raise MissingColumns("problem and tests, or the columns of INTELLECT-3-RL, APPS or MBPP")
-    return code_problem(row)
+    problem = code_problem(row)
+    return problem | {"problem": _plain_newlines(problem["problem"])}
+
+
+def _plain_newlines(text: str) -> str:
+    """As reading a CSV file makes them, so that the other formats agree with it."""
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def math_problem(row: Row) -> Row:
@@ -99,7 +105,7 @@ def _statement(value: Any) -> str:
     text = _text(value).removeprefix(DAPO_OPENING).removesuffix(DAPO_CLOSING).strip()
     if not text:
         raise UnusableRow("no problem text")
-    return _mend_latex(text.replace("\r\n", "\n"))
+    return _plain_newlines(_mend_latex(text))
 
 
 def _mend_latex(text: str) -> str:
@@ -198,7 +204,7 @@ def own_rows(rows: Iterable[Row]) -> list[Row]:
 
 def _portable(value: Any) -> Any:
     if isinstance(value, str):
-        return value.replace("\r\n", "\n") if value.strip() else None
+        return _plain_newlines(value) if value.strip() else None
     if value is None or isinstance(value, int):
         return value
     # Parquet also has dates, decimals and NaN.

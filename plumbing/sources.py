@@ -9,7 +9,7 @@ from pathlib import Path
 from plumbing import puzzles
 from plumbing.cells import Row
 from plumbing.errors import UserError
-from plumbing.hub_datasets import APPS, hub_rows
+from plumbing.hub_datasets import hub_rows
 from plumbing.layouts import LAYOUTS
 from plumbing.tables import SUFFIXES, read_rows
 from plumbing.words import secrets
@@ -48,7 +48,7 @@ SOURCES = {
         Source("aime25", "math", "math-ai/aime25", benchmark=True),
         Source("aime26", "math", "math-ai/aime26", benchmark=True),
         Source("i3-code", "code", "PrimeIntellect/INTELLECT-3-RL", "code"),
-        Source("apps", "code", APPS, benchmark=True),
+        Source("apps", "code", "codeparrot/apps", benchmark=True),
         Source("mbpp", "code", "google-research-datasets/mbpp", "full", benchmark=True),
     )
 }

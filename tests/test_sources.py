@@ -80,7 +80,7 @@ def test_training_and_evaluation_read_their_own_splits(folder):
 
 
 def test_short_name_asks_the_hub_for_its_id_and_config(monkeypatch):
-    def load_dataset(hub_id, config, **options):
+    def load_dataset(hub_id, config):
         return {"test": datasets.Dataset.from_list([{"question": hub_id, "answer": config}])}
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
@@ -97,6 +97,16 @@ def test_apps_is_read_from_its_jsonl_files(monkeypatch, tmp_path):
     (tmp_path / "test.jsonl").write_text(json.dumps(row))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, **kw: tmp_path / name)
     assert load_problems("apps", "code", for_eval=True).problems[0]["tests"] == tests
+
+
+def test_dapo_is_read_from_its_parquet_file_and_loses_its_repeats(monkeypatch, tmp_path):
+    row = {"prompt": [{"role": "user", "content": "Why?"}], "reward_model": {"ground_truth": "3"}}
+    file = tmp_path / "dapo.parquet"
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row] * 2_500), file)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *args, **kw: file)
+    loaded = load_problems("BytedTsinghua-SIA/DAPO-Math-17k", "math", for_eval=True)
+    assert (loaded.name, loaded.problems) == ("dapo17k", [{"problem": "Why?", "answer": "3"}])
+    assert loaded.dropped == {"duplicate": 2_499}
 
 
 @pytest.mark.parametrize(

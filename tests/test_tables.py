@@ -78,6 +78,11 @@ def test_every_format_gives_our_tasks_the_same_problems(load, suffix, task, row)
     assert load([row], suffix, task) == [row]
 
 
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_line_breaks_inside_a_value_are_plain_in_every_format(load, suffix):
+    assert load([{"q": "a\r\nb\rc", "n": 1}], suffix) == [{"q": "a\nb\nc", "n": 1}]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
 def test_usual_encodings_are_read(load, encoding):
     assert load(CSV.encode(encoding)) == ROWS
