@@ -1,0 +1,141 @@
+"""What a run shows as it goes: progress, warnings, sample episodes, logs and curves."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from plumbing import ranks, run_format, scores
+from plumbing.checks import Settings
+from plumbing.curves import draw_curves
+from plumbing.run_folder import RunFolder
+from plumbing.text import say, shorten
+
+GROUPS_LOGGED = 2  # of each step, in episodes.jsonl
+SHOW_EVERY = 10  # steps between episodes on the terminal
+REDRAW_SECONDS = 30
+TIED_STEPS = 5  # in a row, until a warning
+LARGE_GAP = 0.05
+
+
+class Report:
+    def __init__(
+        self, cfg: Settings, folder: RunFolder, decode: Callable[[list[int]], str]
+    ) -> None:
+        self._cfg, self._folder, self._decode = cfg, folder, decode
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._step_began: float | None = None
+        self._began = self._drawn = time.monotonic()
+        self._tied_steps = 0
+        self._gap_was_large = False
+        hidden = None if ranks.is_first() else True  # None: unless there is a terminal
+        self._bar = tqdm(total=cfg.steps, initial=folder.step, unit="step", disable=hidden)
+        self._wandb: Any = None
+        if cfg.wandb and ranks.is_first():
+            import wandb
+
+            config = run_format.read_config(folder.path)
+            name = folder.path.resolve().name
+            self._wandb = wandb.init(project=cfg.wandb, name=name, config=config, dir=folder.path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type | None, *_: object) -> None:
+        self._bar.close()
+        if ranks.is_first() and not failure:
+            draw_curves(self._folder.path)
+        if self._wandb:
+            self._wandb.finish(exit_code=1 if failure else 0)
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        began = time.monotonic()
+        self._step_began = self._step_began or began
+        yield
+        self._seconds[phase] += time.monotonic() - began
+
+    def log(self, step: int, metrics: Mapping[str, float], groups: scores.Groups = ()) -> None:
+        row: dict[str, Any] = {"step": step, **(scores.episode_metrics(groups) if groups else {})}
+        row |= metrics
+        if self._step_began:
+            elapsed = time.monotonic() - self._step_began
+            self._seconds["step"] = elapsed - self._seconds.get("eval", 0)
+            row |= {f"seconds/{phase}": round(s, 3) for phase, s in self._seconds.items()}
+        self._seconds.clear()
+        self._step_began = None
+        if not ranks.is_first():
+            return
+
+        self._folder.append("metrics.jsonl", [row])
+        self._folder.append("episodes.jsonl", self._episode_rows(step, groups))
+        if self._wandb:
+            self._wandb.log(row, step=step)
+        if groups:
+            self._show_step(row, groups)
+            self._warn(row)
+        self._show_evaluation(row)
+        if time.monotonic() - self._drawn > REDRAW_SECONDS:
+            draw_curves(self._folder.path)
+            self._drawn = time.monotonic()
+
+    def _episode_rows(self, step: int, groups: scores.Groups) -> Iterator[dict[str, Any]]:
+        for number, group in enumerate(groups[:GROUPS_LOGGED]):
+            problem = {key: value for key, value in group[0].problem.items() if key != "tests"}
+            for episode in group:
+                yield {
+                    "step": step,
+                    "group": number,
+                    "problem": problem,
+                    "text": self._decode(episode.tokens),
+                    "replies": episode.replies,
+                    "truncated": episode.truncated,
+                    "reward": episode.reward,
+                    "parts": episode.parts,
+                    "advantage": episode.advantage,
+                }
+
+    def _show_step(self, row: Mapping[str, Any], groups: scores.Groups) -> None:
+        step, steps = row["step"], self._cfg.steps
+        status = f"reward {row['reward']:.3f}, reply {row['reply_tokens']:.0f} tokens"
+        self._bar.set_postfix_str(status, refresh=False)
+        self._bar.update()
+        if self._bar.disable:  # a log file gets a line a step
+            pace = (time.monotonic() - self._began) / (step - self._folder.step)
+            say(
+                f"Step {step}/{steps}: {status}, {tqdm.format_interval(pace * (steps - step))} left"
+            )
+        if step == 1 or step % SHOW_EVERY == 0:
+            episode = groups[0][0]
+            prompt = self._decode(episode.tokens[: episode.mask.index(True)])
+            text = self._decode(episode.tokens).removeprefix(prompt)
+            shown = (shorten(prompt, 240) + shorten(text, 1200)).replace("\n", "\n  | ")
+            say(f"An episode of step {step}, with reward {episode.reward:g}:\n  | {shown}")
+
+    def _show_evaluation(self, row: Mapping[str, Any]) -> None:
+        sets = defaultdict(list)
+        for key, value in row.items():
+            if key.startswith("eval/"):
+                _, name, part = key.split("/", 2)
+                sets[name].append(f"{part} {value:.3g}")
+        for name, values in sets.items():
+            say(f"Evaluation on {name} at step {row['step']}: {', '.join(values)}")
+
+    def _warn(self, row: Mapping[str, Any]) -> None:
+        at = f"Warning at step {row['step']}:"
+        if row["skipped_updates"]:
+            say(f"{at} the gradient was not finite, so the update was skipped. Check the loss.")
+        large = row["logprob_gap"] > LARGE_GAP
+        if large and not self._gap_was_large:
+            say(f"{at} the sampler is {row['logprob_gap']:.3f} from the policy. Try --fp32-head.")
+        self._gap_was_large = large
+        self._tied_steps = self._tied_steps + 1 if row["tied_frac"] == 1 else 0
+        if self._tied_steps and self._tied_steps % TIED_STEPS == 0:
+            say(
+                f"{at} every group has tied for {self._tied_steps} steps, so the reward teaches "
+                "nothing. The problems may be too hard or too easy, the reward broken, or "
+                "--max-tokens too low: read episodes.jsonl."
+            )

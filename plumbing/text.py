@@ -1,0 +1,38 @@
+"""Text for the terminal. A model's text, or a dataset's, must not be able to act on it."""
+
+import difflib
+import re
+import sys
+from collections.abc import Iterable
+
+from tqdm import tqdm
+
+from plumbing import ranks
+
+CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out every control character but newline and tab."""
+    return CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(text: str) -> None:
+    """Print once for the whole job, above any progress bar."""
+    if ranks.is_first():
+        tqdm.write(printable(text))
+        sys.stdout.flush()
+
+
+def shorten(text: str, limit: int) -> str:
+    """Keep both ends: a reply's answer and a prompt's question come last."""
+    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+
+
+def choices(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    known = list(known)
+    guess = "".join(
+        f"Did you mean {close}? " for close in difflib.get_close_matches(name, known, 1)
+    )
+    return f"{guess}Choose from: {', '.join(known)}."
