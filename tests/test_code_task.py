@@ -75,6 +75,8 @@ ORDINARY_FUNCTIONS = {
     "debug prints": "print('start')\ndef add(a, b):\n    print(a, b)\n    return a + b",
     "main guard": "def add(a, b): return a + b\nif __name__ == '__main__': add(input())",
     "numpy": "import numpy as np\ndef add(a, b): return np.sum([a, b])",
+    "fraction": "from fractions import Fraction\ndef add(a, b): return Fraction(a) + b",
+    "usual names": "def add(a, b): return xor(a, ascii_lowercase.index('c'))",
     "usual imports": "def add(a, b): return reduce(operator.add, deque([a, b])) * pow(1, 2, 3)",
 }
 

@@ -84,6 +84,7 @@ class _Warden:
         self._process = subprocess.Popen(
             [sys.executable, "-m", "plumbing.sandbox.warden", *arguments],
             cwd=Path(__file__).parents[2],
+            env=os.environ | {"PYTHONSAFEPATH": ""},  # so that -m looks in that folder
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # so that it survives a signal to our group, and cleans up

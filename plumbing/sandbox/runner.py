@@ -20,8 +20,11 @@ READY = b"the runner is ready\n"
 
 # Contest sites import these for a solution, and their starter code relies on it (`List[int]`).
 MODULES = "sys re string random operator typing collections itertools functools math heapq bisect"
-STAR_MODULES = "collections itertools functools math heapq bisect"
-TYPING_NAMES = "Any Callable Deque Dict DefaultDict Iterable List Optional Sequence Set Tuple Union"
+STAR_MODULES = "collections itertools functools math heapq bisect operator"
+NAMES_FROM = {
+    "typing": "Any Callable Deque Dict DefaultDict Iterable List Optional Sequence Set Tuple Union",
+    "string": "ascii_letters ascii_lowercase ascii_uppercase digits punctuation",
+}
 
 
 def main() -> None:
@@ -72,7 +75,8 @@ def encode(value: object) -> object:
     if isinstance(value, Iterable):
         return [encode(item) for item in value]
     if hasattr(value, "as_integer_ratio"):  # Fraction and Decimal
-        return int(value) if value == int(value) else float(value)
+        top, bottom = value.as_integer_ratio()
+        return top if bottom == 1 else top / bottom
     raise TypeError(f"a {type(value).__name__} is not plain data")
 
 
@@ -108,8 +112,9 @@ def _provide(names: set[str]) -> None:
             provided.setdefault(name, getattr(module, name))
     for name in names.intersection(MODULES.split()):
         provided.setdefault(name, __import__(name))
-    for name in names.intersection(TYPING_NAMES.split()):
-        provided.setdefault(name, getattr(__import__("typing"), name))
+    for origin, offered in NAMES_FROM.items():
+        for name in names.intersection(offered.split()):
+            provided.setdefault(name, getattr(__import__(origin), name))
 
 
 def _names_in(code: types.CodeType) -> set[str]:
