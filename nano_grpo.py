@@ -201,6 +201,7 @@ def vllm_settings(cfg: Config, device: torch.device, training: bool = True) -> d
         "gpu_memory_utilization": 0.2,  # only the share that must be free at the start
         "enable_sleep_mode": on_gpu,
         "enforce_eager": not on_gpu,
+        "use_tqdm_on_load": False,
         "block_size": None if on_gpu else 32,  # a CPU's default, 128, would share few prompts
     }
 
@@ -211,7 +212,9 @@ class Sampler:
     def __init__(self, task: Task, chat: Chat, engine_settings: dict[str, Any]) -> None:
         from vllm import LLM
 
-        self.task, self.chat, self.llm = task, chat, LLM(**engine_settings)
+        self.task, self.chat = task, chat
+        with process.quiet():
+            self.llm = LLM(**engine_settings)
 
     def sample(
         self, problems: Sequence[Problem], cfg: Config, label: str, top_p: float = 1.0

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ import psutil
 
 from plumbing import ranks
 from plumbing.errors import UserError
-from plumbing.text import printable
+from plumbing.text import printable, say
 
 if TYPE_CHECKING:
     import torch
@@ -27,6 +28,8 @@ OUT_OF_MEMORY = (
     "or use --lora-rank 32 or --kl-coef 0. While starting or sampling, lower --gpu-gib or "
     "--max-model-len. --dry-run estimates what a setting needs, and --resume continues the run."
 )
+
+_real_stderr = [2]  # the last is the descriptor that reaches the user, also inside `quiet`
 
 
 def version(package: str) -> str | None:
@@ -79,8 +82,33 @@ def prepare_libraries() -> None:
         for package in ("torchvision", "torchaudio", "torchcodec"):
             if "+cpu" not in (version(package) or "+cpu"):
                 sys.modules.setdefault(package, None)  # type: ignore[arg-type]
-    if os.environ["VLLM_LOGGING_LEVEL"] == "ERROR":
+    if not _verbose():
+        logging.getLogger("vllm.triton_utils.importing").setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module=r"(torch|vllm|deepspeed|peft|transformers)\b")
+
+
+def _verbose() -> bool:
+    return os.environ.get("VLLM_LOGGING_LEVEL", "ERROR") != "ERROR"
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back what a library prints as it starts, its C++ included. Show it if that fails."""
+    if _verbose():
+        yield
+        return
+    say("Starting vLLM. Set VLLM_LOGGING_LEVEL=INFO to watch it.")
+    with tempfile.TemporaryFile() as held:
+        _real_stderr.append(os.dup(2))
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+            held.truncate(0)
+        finally:
+            os.dup2(_real_stderr[-1], 2)
+            os.close(_real_stderr.pop())
+            held.seek(0)
+            sys.stderr.write(held.read().decode(errors="replace"))
 
 
 def _rank_environment() -> dict[str, str]:
@@ -112,7 +140,7 @@ def start() -> "torch.device":
 
     import deepspeed
 
-    if os.environ["VLLM_LOGGING_LEVEL"] == "ERROR":
+    if not _verbose():
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     # On a CPU DeepSpeed would compile an extension for inference, which needs g++ and a minute.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -137,7 +165,7 @@ def stop(message: str, status: int) -> NoReturn:
     with suppress(OSError, RuntimeError):
         sys.stdout.flush()
     with suppress(OSError):
-        os.write(2, f"\n{printable(message)}\n".encode())
+        os.write(_real_stderr[-1], f"\n{printable(message)}\n".encode())
     os._exit(status)
 
 

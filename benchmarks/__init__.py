@@ -1,0 +1,1 @@
+"""Measurements and checks that people run by hand. Each is `python -m benchmarks.<name>`."""

@@ -1,0 +1,30 @@
+import os
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the tests' tolerances are those of float32 on a CPU
+
+import pytest
+from hypothesis import settings
+
+from benchmarks.tiny import letter_flags, tiny_model
+from plumbing import process
+
+process.prepare_libraries()
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a random two-layer Qwen2 with a tied head."""
+    return tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def letters(tmp_path_factory, tiny):
+    """The trainer's flags for a quick run of the tiny model. Later flags override them."""
+    return letter_flags(tmp_path_factory.mktemp("letters"), tiny)
+
+
+@pytest.fixture(scope="session")
+def device():
+    return process.start()

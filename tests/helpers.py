@@ -1,0 +1,125 @@
+"""Episodes, trainers and samplers for tests that run in pytest's own process."""
+
+import json
+import random
+from functools import cache
+from unittest.mock import patch
+
+import torch
+from safetensors.torch import load_file
+
+import nano_grpo as grpo
+from benchmarks.tiny import LETTER_TASK
+from plumbing import models, process, run_format
+
+SGD_RATE = 1024.0  # large, so that a step is not lost in the rounding of the weights
+
+
+def config(model="", **settings):
+    small = {"task": str(LETTER_TASK), "group_size": 4, "max_tokens": 12, "max_model_len": 2048}
+    return grpo.Config(model=model, **small | {"max_grad_norm": 0.0} | settings)
+
+
+def episode(prompt=(5,), reply=(6,), reward=0.0, truncated=False):
+    made = grpo.Episode({}, reward=reward, truncated=truncated, lengths=[len(reply)])
+    made.extend(list(prompt))
+    made.extend(list(reply), [0.0] * len(reply))
+    return made
+
+
+def stock_model(folder, **options):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **options)
+
+
+def stock_logprobs(model, tokens, temperature=1.0):
+    """Each token's log-probability after the first, one sequence alone."""
+    ids = torch.tensor(tokens)
+    logits = model(ids[None]).logits[0, :-1].float() / temperature
+    return logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+
+
+def random_groups(folder, rewards, seed=0):
+    """Groups with these rewards, of uneven lengths, as if the model in `folder` had sampled them."""
+    rng, model, groups = random.Random(seed), stock_model(folder), []
+    for row in rewards:
+        prompt = [7, 8, *rng.choices(range(3, 200), k=rng.randint(1, 9))]
+        groups.append([episode(prompt, rng.choices([9, 10, 11], k=rng.randint(1, 12)), r) for r in row])
+        for e in groups[-1]:
+            e.logprobs[len(prompt) :] = stock_logprobs(model, e.tokens)[len(prompt) - 1 :].tolist()
+    return groups
+
+
+def sgd_trainer(cfg):
+    """The real trainer and engine with plain SGD, since Adam would hide a wrong scale."""
+    with patch("torch.optim.AdamW", lambda weights, lr, *_, **__: torch.optim.SGD(weights, lr)):
+        return grpo.Trainer(cfg, process.start())
+
+
+def weights_of(model):
+    return {name: weight.detach().clone() for name, weight in model.named_parameters()}
+
+
+def gradient_of_update(trainer, groups, cfg):
+    """The gradient that one update applies, by name, and the update's metrics."""
+    before = weights_of(trainer.model)
+    metrics = trainer.update(groups, cfg, SGD_RATE)
+    after = weights_of(trainer.model)
+    return {name: (before[name] - after[name]) / SGD_RATE for name in before}, metrics
+
+
+def relative_gap(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    difference = torch.cat([(ours[name] - theirs[name]).flatten() for name in theirs])
+    return (difference.norm() / torch.cat([g.flatten() for g in theirs.values()]).norm()).item()
+
+
+@torch.no_grad()
+def disturb(model, size=0.01, seed=1):
+    """Move every trained weight, as some steps of training would have."""
+    generator = torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight += size * torch.randn(weight.shape, generator=generator)
+
+
+@cache  # for good: collecting an engine would end the process group
+def _sampler(folder, max_model_len, settings):
+    cfg = config(folder, max_model_len=max_model_len, **dict(settings))
+    engine_settings = grpo.vllm_settings(cfg, process.start())
+    return grpo.Sampler(None, None, engine_settings)
+
+
+def sampler_for(cfg, task=None, **settings):
+    """A real vLLM engine, shared between tests, holding the start weights of `cfg.model`."""
+    sampler = _sampler(cfg.model, cfg.max_model_len, tuple(settings.items()))
+    sampler.task, sampler.chat = task or grpo.Task(cfg), grpo.Chat(models.tokenizer(cfg.model))
+    resync(grpo.load_model(cfg, process.start()), sampler)
+    return sampler
+
+
+def resync(model, sampler):
+    sampler.llm.sleep(level=2)
+    grpo.sync(model, sampler.llm)
+
+
+def topics(count):
+    return [{"topic": f"no. {n}"} for n in range(count)]
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def untimed_metrics(run):
+    rows = run_format.read_metrics(run)
+    return [{k: v for k, v in row.items() if not k.startswith("seconds/")} for row in rows]
+
+
+def saved_weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def same_weights(ours, theirs):
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[n], theirs[n]) for n in ours)
