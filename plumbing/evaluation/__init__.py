@@ -1,0 +1,1 @@
+"""What eval.py does besides sampling. docs/evaluation.md is the manual."""

@@ -1,0 +1,112 @@
+import csv
+import json
+
+import pytest
+
+from plumbing.errors import UserError
+from plumbing.evaluation import figures
+from plumbing.evaluation.arms import arms, caveats, read_runs
+from plumbing.evaluation.comparison import compare
+
+
+def make_run(folder, seed=0, level=0.5, done=4, source="loss = 1", **settings):
+    """A run whose reward and accuracy rise to `level` at step 4."""
+    (folder / "source").mkdir(parents=True)
+    (folder / "source" / "nano_grpo.py").write_text(source)
+    config = {"format_version": 1, "out": str(folder), "seed": seed, "steps": 4, "kl_coef": 0.01}
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    rows = [{"step": 0, "eval/holdout/correct": 0.0}]
+    for step in range(1, done + 1):
+        value = level * step / 4
+        kl = 0.0 if settings.get("kl_coef") == 0 else 0.02
+        rows.append({"step": step, "reward": value, "reply_tokens": 20, "kl": kl})
+        rows[-1] |= {"eval/holdout/correct": value} if step % 2 == 0 else {}
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(folder)
+
+
+def read_table(folder):
+    with (folder / "comparison.csv").open() as file:
+        return {row["Settings"]: row for row in csv.DictReader(file)}
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The panels by title, in place of a figure."""
+    panels = {}
+    monkeypatch.setattr(figures, "draw", lambda some, *_: panels.update({p.title: p for p in some}))
+    return panels
+
+
+def test_an_ablation_gives_a_figure_and_final_values(tmp_path, capsys):
+    runs = [
+        make_run(tmp_path / "a0", 0, 0.4),
+        make_run(tmp_path / "a1", 1, 0.6, resume=True, wandb="project"),
+        make_run(tmp_path / "b0", 0, 0.8, kl_coef=0),
+    ]
+    (tmp_path / "notes.txt").write_text("")
+    compare([*runs, str(tmp_path / "notes.txt")], str(tmp_path / "out"))
+
+    table = read_table(tmp_path / "out")
+    assert list(table) == ["kl_coef=0.01", "kl_coef=0"]
+    assert table["kl_coef=0.01"]["Held-out accuracy (%) mean"] == "50"
+    assert table["kl_coef=0.01"]["Training reward sd"] == "0.141421"
+    assert table["kl_coef=0"]["KL from the start model mean"] == ""
+    assert "50.0 ± 14.1" in (tmp_path / "out" / "comparison.md").read_text()
+    assert "notes.txt: it is not a run's folder" in capsys.readouterr().out
+    assert (tmp_path / "out" / "comparison.png").read_bytes().startswith(b"\x89PNG")
+    pdf = (tmp_path / "out" / "comparison.pdf").read_bytes()
+    assert b"/FontFile2" in pdf and b"/Type3" not in pdf
+
+
+def test_a_run_with_no_reference_is_left_off_the_kl_panel(tmp_path, drawn):
+    runs = [make_run(tmp_path / "a"), make_run(tmp_path / "b", kl_coef=0)]
+    compare(runs, str(tmp_path / "out"))
+    curves = drawn["KL from the start model"].curves
+    assert curves["kl_coef=0.01 (1 seed)"].points[4] == (0.02, 0.02, 0.02)
+    assert curves["kl_coef=0 (1 seed)"].points == {}
+
+
+def test_seeds_are_averaged_only_where_all_have_reached(tmp_path, drawn, capsys):
+    runs = [make_run(tmp_path / "a", 0, 0.4), make_run(tmp_path / "b", 1, 0.8, done=2)]
+    compare([*runs, make_run(tmp_path / "c", 2, done=0)], str(tmp_path / "out"))
+    (curve,) = drawn["Training reward"].curves.values()
+    assert list(curve.points) == [1, 2]
+    assert curve.points[2] == pytest.approx((0.3, 0.2, 0.4))
+    assert [list(tail) for tail in curve.tails] == [[2, 3, 4]]
+    row = read_table(tmp_path / "out")["all runs"]
+    assert (row["Step"], row["Held-out accuracy (%) mean"]) == ("2", "30")
+    said = capsys.readouterr().out
+    assert "b is unfinished, at step 2 of 4" in said and "c: it has not finished a step" in said
+
+
+def test_a_forks_setting_labels_its_arm(tmp_path):
+    runs, _ = read_runs([make_run(tmp_path / "a"), make_run(tmp_path / "b", bonus=0.1)])
+    assert list(arms(runs)) == ["bonus=(unset)", "bonus=0.1"]
+
+
+def test_an_edit_is_noted_and_makes_an_arm_when_seeds_repeat(tmp_path):
+    first, edited = make_run(tmp_path / "a"), make_run(tmp_path / "b", 1, source="loss = 2")
+    runs, _ = read_runs([first, edited])
+    assert list(arms(runs)) == ["all runs"]
+    assert "source differs, in nano_grpo.py" in next(caveats(runs, arms(runs)))
+
+    runs, _ = read_runs([first, edited, make_run(tmp_path / "c", 0, source="loss = 2")])
+    assert {label: len(arm) for label, arm in arms(runs).items()} == {"source 1": 1, "source 2": 2}
+
+
+def test_another_comparison_is_never_overwritten(tmp_path, drawn, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = make_run(tmp_path / "a"), make_run(tmp_path / "b", lr=1)
+    for runs in ([first], [first], [first, second]):
+        compare(runs, "")
+    assert sorted(p.name for p in (tmp_path / "evals").iterdir()) == ["comparison", "comparison-2"]
+    with pytest.raises(UserError, match="holds another result"):
+        compare([second], "evals/comparison")
+
+
+def test_nothing_to_compare_is_an_error(tmp_path):
+    with pytest.raises(UserError, match="no run to compare"):
+        compare([str(tmp_path)], "")
+    with pytest.raises(UserError, match="does not exist"):
+        compare([str(tmp_path / "typo")], "")
