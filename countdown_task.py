@@ -20,8 +20,8 @@ RULES = (
 )
 
 # A very small model cannot follow rules, but it can follow examples: --task-args examples=true.
-SHORT_RULES = "Make the target with +, -, * or /. Use <think> and <answer> tags."
-EXAMPLES = [(13, "*", 3, 39), (14, "+", 6, 20), (15, "-", 7, 8)]
+SHORT_RULES = "Make the target with +, -, * or /."
+EXAMPLES = [(16, "*", 3, 48), (17, "+", 6, 23), (16, "-", 7, 9)]
 
 OPERATIONS = {
     ast.Add: operator.add,

@@ -27,10 +27,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -366,7 +368,8 @@ def compare(groups: Sequence[Group], cfg: Config) -> None:
 
 def padded(rows: Sequence[Sequence[Any]], device: torch.device) -> Tensor:
     """E lists, padded on the right with zeros to the longest's length T. -> (E, T)."""
-    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
+    table = pad_sequence([torch.from_numpy(np.array(row)) for row in rows], batch_first=True)
+    return table.to(device, torch.float32 if table.is_floating_point() else None)
 
 
 def read_logits(logits: Tensor, chosen: Tensor, temperature: float) -> Tensor:
@@ -395,17 +398,19 @@ def padded_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: 
 
 
 def prefix_tree(sequences: Sequence[list[int]]) -> tuple[Tensor, list[list[int]], list[int]]:
-    """The nodes as (token, position, parent) columns, each sequence's path, each branch's size."""
-    numbers: dict[tuple[int, int, int], int] = {}
-    paths, branches = [], []
-    for sequence in sequences:
-        node, path, known = -1, [], len(numbers)
-        for position, token in enumerate(sequence):
-            node = numbers.setdefault((token, position, node), len(numbers))
-            path.append(node)
-        paths.append(path)
-        branches.append(len(numbers) - known)
-    return torch.tensor(list(numbers)).T, paths, branches
+    """The nodes' tokens, positions and parents, (3, nodes); each path; each branch's size."""
+    tokens, positions, parents, branches = (list[int]() for _ in range(4))
+    paths: list[list[int]] = [[]]
+    # Once sorted, a sequence shares no more with any earlier one than with the one just before.
+    for previous, sequence in pairwise([[], *sequences]):
+        shared = len(commonprefix([previous, sequence]))
+        branch = range(len(tokens), len(tokens) + len(sequence) - shared)
+        paths.append([*paths[-1][:shared], *branch])
+        branches.append(len(branch))
+        tokens += sequence[shared:]
+        positions += range(shared, len(sequence))
+        parents += [-1, *paths[-1]][shared:-1]
+    return torch.from_numpy(np.array([tokens, positions, parents])), paths[1:], branches
 
 
 def tree_attention(
@@ -434,7 +439,7 @@ def tree_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: Co
     tokens, positions, parents = nodes.to(model.device)
     chosen, repeats = padded(paths, model.device)[mask].unique(return_inverse=True)
     paths = [path for path, size in zip(paths, branches) if size]  # a repeat has no branch
-    path_nodes = torch.tensor([node for path in paths for node in path], device=model.device)
+    path_nodes = torch.from_numpy(np.concatenate(paths)).to(model.device)
     tree = path_nodes, [len(path) for path in paths], [size for size in branches if size]
     output = model.get_decoder()(
         tokens[None], position_ids=positions[None], tree=tree, use_cache=False
@@ -528,7 +533,7 @@ def load_model(cfg: Config, device: torch.device) -> Any:
     return AutoModelForCausalLM.from_pretrained(
         cfg.model,
         dtype=memory.dtype_name(cfg, device.type == "cuda"),
-        attn_implementation="tree" if models.tree_serves(models.model_config(cfg.model)) else None,
+        attn_implementation=models.attention(cfg.model),
     ).to(device)
 
 
@@ -624,8 +629,9 @@ class Trainer:
                 sampled = padded([e.logprobs for e in batch], device)
                 advantages = padded([[e.advantage] for e in batch], device)
                 weights = padded([[e.weight * chosen for chosen in e.mask] for e in batch], device)
+                reference = ref.get(i, logp.detach())  # with none, the KL is 0
                 loss, batch_sums = grpo_loss(
-                    logp, entropy, old[i], sampled, ref.get(i, old[i]), advantages, weights, cfg
+                    logp, entropy, old[i], sampled, reference, advantages, weights, cfg
                 )
                 # ZeRO takes the mean of the ranks' gradients, and our weights call for their sum.
                 self.engine.backward(loss * ranks.count(), scale_wrt_gas=False)
@@ -739,7 +745,7 @@ def run(cfg: Config) -> None:
     if cfg.dry_run:
         return describe(cfg, chat.tokenizer.decode(data.example))
     folder = RunFolder(cfg, data.fingerprint, sources=[Path(__file__), task.path])
-    if not models.tree_serves(models.model_config(cfg.model)):
+    if models.attention(cfg.model) != "tree":
         say("The prefix tree does not serve this model: using the slower padded forward pass.")
 
     device = process.start()

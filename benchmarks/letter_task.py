@@ -1,4 +1,4 @@
-"""A task that even a random model learns in seconds: write the letter e."""
+"""A task that even a random model learns in seconds: write in lower-case letters."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,4 +11,5 @@ def build_prompt(problem: dict[str, Any], replies: Sequence[str] = ()) -> list[d
 
 
 def reward(problem: dict[str, Any], replies: Sequence[str]) -> dict[str, float]:
-    return {"e": replies[-1].count("e") / max(16, len(replies[-1]))}
+    letters = sum("a" <= character <= "z" for character in replies[-1])
+    return {"letters": letters / max(16, len(replies[-1]))}

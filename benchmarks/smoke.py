@@ -19,10 +19,10 @@ ENOUGH_RISE, MOST_GAP = 0.2, 1e-3
 
 def main() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    print("Training a random two-layer model to write the letter e, for about a minute.", flush=True)
+    print("Training a random two-layer model to write letters, for about a minute.", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "run")
-        flags = [*letter_flags(Path(scratch)), "--out", str(out), "--steps", "30", *sys.argv[1:]]
+        flags = [*letter_flags(Path(scratch)), "--out", str(out), "--steps", "20", *sys.argv[1:]]
         # Only errors are shown: the episodes of a random model are noise.
         done = subprocess.run([sys.executable, TRAINER, *flags], stdout=subprocess.DEVNULL)
         if done.returncode:

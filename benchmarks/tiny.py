@@ -26,6 +26,15 @@ SHAPE = {
     "pad_token_id": 0,
     "eos_token_id": 0,
 }
+# The shape of Qwen2.5-3B, for benchmarks and estimates that cannot download it.
+QWEN_3B = SHAPE | {
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "intermediate_size": 11_008,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 16,
+    "head_dim": 128,
+}
 
 
 def tiny_tokenizer(template: str | None = TEMPLATE) -> Any:
@@ -55,7 +64,7 @@ def tiny_model(folder: Path, kind: str = "qwen2", seed: int = 0, **config: Any) 
 
 
 def letter_flags(folder: Path, model: str | None = None) -> list[str]:
-    """The trainer's flags for a run that pays a tiny model for writing the letter e."""
+    """The trainer's flags for a run that pays a tiny model for writing lower-case letters."""
     data = folder / "topics.jsonl"
     data.write_text("".join(json.dumps({"topic": f"no. {n}"}) + "\n" for n in range(14)))
     return [

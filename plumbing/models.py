@@ -89,6 +89,14 @@ def tree_serves(config: Any) -> bool:
     return config.model_type in TREE_MODELS and not getattr(config, "sliding_window", None)
 
 
+def attention(model: str) -> str | None:
+    """The attention to train with. transformers' default silently leaves out Gemma 2's cap."""
+    config = model_config(model)
+    if tree_serves(config):
+        return "tree"
+    return "eager" if getattr(config, "attn_logit_softcapping", None) else None
+
+
 def special_tokens(tokenizer: Any) -> set[int]:
     return {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
 

@@ -1,6 +1,7 @@
 """Set the process up for vLLM and DeepSpeed, and end it without leaving anything behind."""
 
 import ctypes
+import errno
 import logging
 import os
 import signal
@@ -173,6 +174,8 @@ def explain(error: BaseException) -> str:
     """A user's mistake in a sentence; anything else with its traceback."""
     if isinstance(error, UserError):
         return f"Error: {error}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"Error: {error}. Free some space on the disk, and continue with --resume."
     text = "".join(traceback.format_exception(error))
     signs = ("out of memory", "can't allocate memory", "less than desired gpu memory")
     if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs):

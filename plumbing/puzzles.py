@@ -24,7 +24,7 @@ def easy_puzzles() -> list[Puzzle]:
     """Two numbers and one operator, for a model too small for the real game."""
     return [
         {"nums": [a, b], "target": target}
-        for a in range(2, 13)
+        for a in range(2, 16)
         for b in range(2, a)
         for target in (a + b, a - b, a * b)
     ]

@@ -77,6 +77,9 @@ class Report:
         if groups:
             self._show_step(row, groups)
             self._warn(row)
+        else:  # the first evaluation says nothing of how long a step takes
+            self._began = time.monotonic()
+            self._bar.reset()
         self._show_evaluation(row)
         if time.monotonic() - self._drawn > REDRAW_SECONDS:
             draw_curves(self._folder.path)
