@@ -5,7 +5,6 @@ import errno
 import logging
 import os
 import signal
-import socket
 import sys
 import tempfile
 import traceback
@@ -114,11 +113,8 @@ def quiet() -> Iterator[None]:
 
 def _rank_environment() -> dict[str, str]:
     """What torchrun would have set for a job of one rank."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     defaults = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_SIZE": "1"}
-    defaults |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    defaults |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}  # any free port
     if ranks.count() == int(os.environ.get("LOCAL_WORLD_SIZE", 1)):  # all on one machine
         defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     return defaults
