@@ -94,6 +94,7 @@ def against(start: Sequence[Score], found: Sequence[Score]) -> dict[str, Any]:
             [score.solved / score.samples for score in start],
             [score.solved / score.samples for score in found],
         ),
+        "reward_change": statistics.mean([new.reward - old.reward for old, new in pairs]),
         "gained": sum(not old.solved and new.solved > 0 for old, new in pairs),
         "lost": sum(old.solved > 0 and not new.solved for old, new in pairs),
     }

@@ -40,9 +40,9 @@ def report(
         "results": records,
     }
     by_exam = [[record for record in records if record["set"] == exam.name] for exam in exams]
-    sections = [
-        f"{_heading(exam)}\n\n{markdown(_exam_table(found))}" for exam, found in zip(exams, by_exam)
-    ]
+    sections = [f"Scores of {options.run or candidates[0].name}"]
+    for exam, found in zip(exams, by_exam):
+        sections += [_heading(exam), markdown(_exam_table(found, has_correct))]
     if options.table:
         table = published.TABLES[options.table]
         cells = {each.name: table.cells(scores) for each, scores in scored.items()}
@@ -107,11 +107,12 @@ def _group_name(record: Record) -> str:
     return ", ".join(pairs) or "all"
 
 
-def _exam_table(records: Sequence[Record]) -> Table:
+def _exam_table(records: Sequence[Record], has_correct: bool) -> Table:
     grouped = any(record["group"] for record in records)
     rows = []
     for record in records:
-        row = {"model": record["model"], **({"group": _group_name(record)} if grouped else {})}
+        row = {"step": record["step"]} if "step" in record else {}
+        row |= {"group": _group_name(record)} if grouped else {}
         row["problems"] = record["problems"]
         row[_accuracy_name(record)] = with_interval(record["accuracy"])
         row |= {name: with_interval(record[name]) for name in record if name.startswith("pass@")}
@@ -119,7 +120,10 @@ def _exam_table(records: Sequence[Record]) -> Table:
         row["tokens"] = with_interval(record["reply_tokens"], ".0f", scale=1)
         row["truncated"] = with_interval(record["truncated"])
         if "change" in record:
-            row["change"] = with_interval(record["change"], "+.1f")
+            if has_correct:
+                row["change"] = with_interval(record["change"], "+.1f")
+            else:
+                row["reward change"] = with_interval(record["reward_change"], "+.3f", scale=1)
             row |= {"gained": record["gained"], "lost": record["lost"]}
         rows.append(row)
     header = list(rows[-1])
