@@ -43,10 +43,9 @@ endef
 	$(install)
 	touch $@
 
-# vLLM brings three packages that we do not use, and that break transformers beside a CPU torch.
-$(CPU_VENV)/cpu-installed: requirements-cpu.txt requirements-common.txt
+$(CPU_VENV)/cpu-installed: requirements-common.txt plumbing/install_cpu.py
 	$(install)
-	$(@D)/bin/pip uninstall -qy torchvision torchaudio torchcodec
+	$(@D)/bin/python -m plumbing.install_cpu
 	touch $@
 
 $(CPU_VENV)/dev-installed: requirements-dev.txt $(CPU_VENV)/cpu-installed

@@ -48,10 +48,11 @@ def has_gpu() -> bool:
 
 def check_installation() -> None:
     if not util.find_spec("vllm") or not (has_gpu() or "cpu" in _vllm_build()):
-        kind, file = ("gpu", "requirements.txt") if has_gpu() else ("cpu", "requirements-cpu.txt")
+        remedy = "`pip install -r requirements.txt`, or install this package's [gpu] extra"
+        if not has_gpu():
+            remedy = "`python -m plumbing.install_cpu`, in an environment without the GPU's vLLM"
         raise UserError(
-            f"vLLM is not installed for this machine's {kind.upper()}. In a fresh environment, run "
-            f"`pip install -r {file}`, or install this package with its [{kind}] extra."
+            f"vLLM is not installed for a {'GPU' if has_gpu() else 'CPU'}. Run {remedy}."
         )
 
 
@@ -71,6 +72,8 @@ def prepare_libraries() -> None:
         "TOKENIZERS_PARALLELISM": "false",
         "DS_ACCELERATOR": "cuda" if has_gpu() else "cpu",
     }
+    if not has_gpu():  # vLLM would compile one small function, which needs g++ and many seconds
+        defaults["TORCHDYNAMO_DISABLE"] = "1"
     # One step needs the whole gradient as one block. vLLM turns this off around its own pool.
     if has_gpu() and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"

@@ -194,7 +194,7 @@ class RunFolder:
         """Make the last checkpoint the run's model."""
         assert self.checkpoint
         if ranks.is_first():
-            leave_out = ("resume", "adapter", "zero_to_fp32.py")
+            leave_out = ("resume", "adapter", "zero_to_*.py")
             files.copy_sharing_weights(self.checkpoint, self.path / "model", leave_out)
             if (self.checkpoint / "adapter").exists():
                 files.copy_sharing_weights(self.checkpoint / "adapter", self.path / "adapter")
