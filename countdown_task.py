@@ -60,7 +60,9 @@ def reward(problem: dict[str, Any], replies: Sequence[str]) -> dict[str, float]:
     if expression is None:
         return {"format": 0.5, "correct": 0.0}
 
-    used = [node.value for node in ast.walk(expression) if isinstance(node, ast.Constant)]
+    used: list[Any] = [
+        node.value for node in ast.walk(expression) if isinstance(node, ast.Constant)
+    ]
     try:
         correct = (
             sorted(used) == sorted(problem["nums"]) and _value(expression) == problem["target"]

@@ -28,7 +28,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Literal
 
@@ -203,6 +202,7 @@ def vllm_settings(cfg: Config, device: torch.device, training: bool = True) -> d
         "gpu_memory_utilization": 0.2,  # only the share that must be free at the start
         "enable_sleep_mode": on_gpu,
         "enforce_eager": not on_gpu,
+        "enable_chunked_prefill": on_gpu,  # on a CPU, vLLM crashes on half of a seeded prompt
         "use_tqdm_on_load": False,
         "block_size": None if on_gpu else 32,  # a CPU's default, 128, would share few prompts
     }
@@ -397,13 +397,18 @@ def padded_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: 
 # Each episode is a *path* from the root, and the nodes that it is first to reach are its *branch*.
 
 
+def shared_length(a: list[int], b: list[int]) -> int:
+    """For how many tokens two sequences begin alike."""
+    return next((t for t, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
+
+
 def prefix_tree(sequences: Sequence[list[int]]) -> tuple[Tensor, list[list[int]], list[int]]:
     """The nodes' tokens, positions and parents, (3, nodes); each path; each branch's size."""
     tokens, positions, parents, branches = (list[int]() for _ in range(4))
     paths: list[list[int]] = [[]]
     # Once sorted, a sequence shares no more with any earlier one than with the one just before.
     for previous, sequence in pairwise([[], *sequences]):
-        shared = len(commonprefix([previous, sequence]))
+        shared = shared_length(previous, sequence)
         branch = range(len(tokens), len(tokens) + len(sequence) - shared)
         paths.append([*paths[-1][:shared], *branch])
         branches.append(len(branch))
@@ -555,10 +560,10 @@ def deepspeed_settings(cfg: Config, device: torch.device) -> dict[str, Any]:
 def micro_batches(episodes: Sequence[Episode], budget: int, tree: bool) -> list[list[Episode]]:
     """Cut a rank's episodes into runs that each send at most `budget` tokens through the model."""
     batches: list[list[Episode]] = []
-    nodes, width, previous = budget, 0, []
+    nodes, width, previous = budget, 0, list[int]()
     for episode in sorted(episodes, key=lambda e: e.tokens):  # neighbours share the most
         length = len(episode.tokens)
-        nodes += length - len(commonprefix([previous, episode.tokens]))
+        nodes += length - shared_length(previous, episode.tokens)
         width, previous = max(width, length), episode.tokens
         slots = width * (len(batches[-1]) + 1) if batches else 0  # cheap in a tree, but not free
         if nodes > budget or slots > budget * (8 if tree else 1):
@@ -617,7 +622,8 @@ class Trainer:
 
         self.engine.optimizer.param_groups[0]["lr"] = lr
         device, totals, norms = self.model.device, Counter[str](), []
-        old, ref = {}, {}
+        old: dict[int, Tensor] = {}  # by micro-batch, kept from the first update
+        ref: dict[int, Tensor] = {}
         # With nothing to learn on any rank we take no step, or Adam's momentum would move weights.
         for _ in range(cfg.updates_per_step if batches else 0):
             sums = []
@@ -686,10 +692,12 @@ def plain_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
 
 def sync(model: Any, llm: Any) -> None:
     """Wake a sleeping vLLM with the model's weights, and check that they arrived."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
     def finish(served: Any) -> list[bool]:
-        if hasattr(served, "lm_head"):  # on a CPU, vLLM keeps a packed copy of a tied head
-            served.lm_head.quant_method.process_weights_after_loading(served.lm_head)
+        for layer in served.modules():  # on a CPU, a tied head has a packed copy that goes stale
+            if isinstance(layer, VocabParallelEmbedding):
+                layer.quant_method.process_weights_after_loading(layer)
         # vLLM fuses and repacks some tensors. The others must equal ours, bit for bit.
         theirs = dict(served.named_parameters())
         pairs = ((ours, theirs[name]) for name, ours in plain_weights(model) if name in theirs)
@@ -731,7 +739,7 @@ def restore(trainer: Trainer, folder: Path) -> None:
 def evaluate(sampler: Sampler, data: Data, cfg: Config) -> dict[str, float]:
     """One try at each problem that training never sees, with the same seeds every time."""
     once = replace(cfg, group_size=1, temperature=cfg.eval_temperature)
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, problems in data.eval_sets.items():
         metrics |= scores.eval_metrics(name, sampler.sample(problems, once, label=name))
     return metrics

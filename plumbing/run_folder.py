@@ -28,7 +28,8 @@ class RunFolder:
     def __init__(self, cfg: Settings, problems: str, sources: Sequence[Path]) -> None:
         self.path, self._cfg, self._problems = Path(cfg.out), cfg, problems
         self._sources = {source.name: source.read_bytes() for source in sources}
-        self.step, self.checkpoint = 0, None  # the step that the run continues after
+        self.step = 0  # the step that the run continues after
+        self.checkpoint: Path | None = None  # the newest
         try:
             if self.path.exists() and any(p.suffix != ".partial" for p in self.path.iterdir()):
                 self._find_checkpoint()

@@ -1,6 +1,7 @@
 import os
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the tests' tolerances are those of float32 on a CPU
+os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more
 
 import pytest
 from hypothesis import settings

@@ -41,11 +41,13 @@ def stock_logprobs(model, tokens, temperature=1.0):
 
 
 def random_groups(folder, rewards, seed=0):
-    """Groups with these rewards, of uneven lengths, as if the model in `folder` had sampled them."""
+    """Groups with these rewards, of uneven lengths, as if that model had sampled them."""
     rng, model, groups = random.Random(seed), stock_model(folder), []
     for row in rewards:
         prompt = [7, 8, *rng.choices(range(3, 200), k=rng.randint(1, 9))]
-        groups.append([episode(prompt, rng.choices([9, 10, 11], k=rng.randint(1, 12)), r) for r in row])
+        groups.append(
+            [episode(prompt, rng.choices([9, 10, 11], k=rng.randint(1, 12)), r) for r in row]
+        )
         for e in groups[-1]:
             e.logprobs[len(prompt) :] = stock_logprobs(model, e.tokens)[len(prompt) - 1 :].tolist()
     return groups

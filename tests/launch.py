@@ -82,6 +82,7 @@ def two_ranks(module, *flags, **options):
     env = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
     env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     jobs = [
-        Job(module, *flags, env=env | {"RANK": rank, "LOCAL_RANK": rank}, **options) for rank in "01"
+        Job(module, *flags, env=env | {"RANK": rank, "LOCAL_RANK": rank}, **options)
+        for rank in "01"
     ]
     return [job.wait() for job in jobs]

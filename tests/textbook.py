@@ -20,7 +20,7 @@ def textbook_loss(policy, reference, groups, kl_coef, temperature=1.0, old_polic
 
     ids = pad(e.tokens for e in episodes)
     attention = pad([1] * len(e.tokens) for e in episodes)
-    trained = pad(map(int, e.mask) for e in episodes)[:, 1:]
+    trained = pad([int(chosen) for chosen in e.mask] for e in episodes)[:, 1:]
 
     def logprobs(model):
         logits = model(input_ids=ids, attention_mask=attention).logits[:, :-1] / temperature

@@ -1,0 +1,137 @@
+"""The training phase on identical episodes: ours, the padded baseline, and TRL's.
+
+A CPU trains SmolLM2-135M. A GPU trains random weights of Qwen2.5-3B's shape, which needs no vLLM
+and no download; TRL's copy would not fit beside it, so it joins only with a smaller --model.
+"""
+
+import statistics
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from importlib import util
+from typing import Any
+
+import torch
+import tyro
+
+import nano_grpo as grpo
+from benchmarks import measure
+from benchmarks.episodes import SHAPES, Shape, synthetic_groups
+from benchmarks.padded import padded_update
+from benchmarks.tiny import QWEN_3B
+from plumbing import process
+
+H100_PEAK = 989e12  # NVIDIA's figure for dense bfloat16 on the SXM card
+EVERY = 97  # gradients are compared on one element in so many
+
+
+def random_3b(folder: str, device: torch.device) -> str:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with device:
+        config = AutoConfig.for_model("qwen2", **QWEN_3B)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+def useful_flops(model: Any, groups: Sequence[grpo.Group], cfg: grpo.Config) -> float:
+    """The products that the update needs: no padding, repeats, tied groups or recomputation."""
+    live = [e for group in groups if cfg.kl_coef or any(e.advantage for e in group) for e in group]
+    (_, positions, _), *_ = grpo.prefix_tree(sorted(e.tokens for e in live))
+    layers = model.get_decoder().layers
+    body = sum(weight.numel() for weight in layers.parameters()) * len(positions)
+    head = model.get_output_embeddings().weight.numel() * sum(sum(e.mask) for e in live)
+    attention = 2 * len(layers) * layers[0].self_attn.q_proj.out_features * int(positions.sum())
+    return 2 * (body + head + attention) * (4 if cfg.kl_coef else 3)
+
+
+@torch.no_grad()
+def prepare(trainer: grpo.Trainer, shape: Shape, count: int, cfg: grpo.Config) -> list[grpo.Group]:
+    groups = synthetic_groups(shape, count, trainer.model.config.vocab_size)
+    for group in groups:
+        for e, logp in zip(group, grpo.token_logprobs(trainer.model, group, cfg)[0]):
+            e.logprobs = logp[: len(e.tokens)].tolist()
+    grpo.compare(groups, cfg)
+    return groups
+
+
+@torch.no_grad()
+def unsettle(reference: Any) -> None:
+    """Make the reference differ from the policy, so that the KL term has a gradient to compare."""
+    if reference:
+        reference.get_decoder().norm.weight *= 0.9
+
+
+def compare_sides(
+    trainer: grpo.Trainer, groups: list[grpo.Group], cfg: grpo.Config, with_trl: bool, repeats: int
+) -> float:
+    """Check that the sides agree, then time them. Returns our median seconds."""
+    sides: dict[str, Callable[[], float]] = {
+        "nano-grpo": partial(measure.timed, partial(trainer.update, groups, cfg, 0.0)),
+        "padded baseline": partial(measure.timed, partial(padded_update, trainer, groups, cfg)),
+    }
+    gradients: list[torch.Tensor] = []
+
+    def record(flat: torch.Tensor) -> None:
+        gradients.append(flat[::EVERY].to("cpu", torch.float64))
+
+    hook = trainer.engine.optimizer.optimizer.register_step_pre_hook(
+        lambda adam, *_: record(adam.param_groups[0]["params"][0].grad)
+    )
+    if with_trl:
+        from benchmarks.trl_side import trl_on_episodes
+
+        trl = trl_on_episodes(groups, cfg)
+        unsettle(trl.trainer.ref_model)
+        trl.stopwatch.on_gradient = record
+        sides["TRL"] = trl.step
+
+    notes = {}
+    for name, side in sides.items():  # the warm-up
+        peak = measure.peak_gib(side)
+        gap = ((gradients[-1] - gradients[0]).norm() / gradients[0].norm()).item()
+        if not gap < (0.2 if process.has_gpu() else 1e-3):
+            raise SystemExit(f"{name}'s gradient is {gap:.1e} from ours: not the same job.")
+        notes[name] = f"peak {peak:.1f} GiB, gradient gap {gap:.0e}"
+    hook.remove()
+    if with_trl:
+        trl.stopwatch.on_gradient = None
+    seconds = measure.alternate(sides, repeats)
+    measure.show(seconds, notes)
+    return statistics.median(seconds["nano-grpo"])
+
+
+def main(shapes: tuple[str, ...] = tuple(SHAPES), model: str = "", repeats: int = 3) -> None:
+    device = process.start()
+    on_gpu = device.type == "cuda"
+    with_trl = bool(util.find_spec("trl") and (model or not on_gpu))
+    rate = measure.matmul_rate(device)
+    print(f"{measure.hardware()}\nMatrix products: {rate / 1e9:,.0f} GFLOP/s.")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        model = model or (random_3b(scratch, device) if on_gpu else measure.SMALL_MODEL)
+        # TRL divides advantages by another deviation, so that is left out. No weight moves.
+        base = grpo.Config(model=model, lr=0.0, scale_advantages=False, max_grad_norm=0.0)
+        base = replace(
+            base, gradient_checkpointing=on_gpu, micro_batch_tokens=8192 if on_gpu else 2048
+        )
+        trainer = grpo.Trainer(base, device)
+        unsettle(trainer.reference)
+        first = prepare(trainer, Shape(4, (2, 4), 2, 1, 0.0), 1, base)
+        trainer.update(first, base, 0.0)  # Adam's state appears in the first step
+
+        for name in shapes:
+            shape = SHAPES[name]
+            cfg = replace(base, group_size=shape.group_size, kl_coef=shape.kl_coef)
+            groups = prepare(trainer, shape, 16 if on_gpu else shape.groups, cfg)
+            print(f"\nTraining phase, {name}: {len(groups)} group(s) of {shape}", flush=True)
+            seconds = compare_sides(trainer, groups, cfg, with_trl, repeats)
+            useful = useful_flops(trainer.model, groups, cfg) / seconds
+            share = f"{useful / rate:.0%} of the matrix products' rate"
+            share += f", {useful / H100_PEAK:.0%} of an H100's peak" if on_gpu else ""
+            print(f"  Useful: {useful / 1e9:,.0f} GFLOP/s, {share}.", flush=True)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,67 @@
+import pytest
+
+from countdown_task import build_prompt, reward
+
+
+def score(answer, nums, target):
+    return reward(
+        {"nums": nums, "target": target}, [f"<think>hm</think>\n<answer>{answer}</answer>"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("answer", "nums", "target"),
+    [
+        ("44 + 19 + 35", [44, 19, 35], 98),
+        (" (5 + 5)\n/ 2 ", [5, 5, 2], 5),
+        ("8/(3-8/3)", [3, 3, 8, 8], 24),
+        ("-3 + 7", [7, 3], 4),
+    ],
+)
+def test_a_true_solution_is_paid_in_exact_fractions(answer, nums, target):
+    assert score(answer, nums, target) == {"format": 1, "correct": 1}
+
+
+@pytest.mark.parametrize(
+    ("answer", "nums", "target"),
+    [
+        ("5*2", [5, 5, 2], 10),
+        ("5*2*2/2", [5, 2], 10),
+        ("7/2", [7, 2], 3),
+        ("8/(3-3)+8", [3, 3, 8, 8], 24),
+        ("23", [2, 3], 23),
+    ],
+)
+def test_arithmetic_that_misuses_the_numbers_or_misses_the_target_is_wrong(answer, nums, target):
+    assert score(answer, nums, target) == {"format": 1, "correct": 0}
+
+
+@pytest.mark.parametrize(
+    "answer",
+    ["2**3", "7//2", "9**9**9", "2 * 3 = 6", "two", "", "()", "2(3)", "2 3", "2.0 * 3", "(" * 199],
+)
+def test_an_answer_that_is_not_arithmetic_gets_half_the_format(answer):
+    assert score(answer, [2, 3], 8) == {"format": 0.5, "correct": 0}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "<think>maybe <answer>2*3</answer>",
+        "<think>a</think>2*3",
+        "<think>a</think><answer>2+3</answer><answer>2*3</answer>",
+        "<think>a</think><answer>2*3</answer> or 2+3",
+        "<think>a<answer></think>2*3</answer>",
+        "<think>" + "</think><answer>" * 50_000,
+    ],
+    ids=lambda reply: reply[:50],
+)
+def test_wrong_tags_get_nothing(reply):
+    assert reward({"nums": [2, 3], "target": 6}, [reply]) == {"format": 0, "correct": 0}
+
+
+def test_the_prompt_gives_the_puzzle_the_operations_and_the_tags_and_prefills_think():
+    question, prefill = build_prompt({"nums": [44, 19, 35], "target": 98})
+    assert all(part in question["content"] for part in ("[44, 19, 35]", "98", *"+-*/", "<answer>"))
+    assert prefill == {"role": "assistant", "content": "<think>"}
+    assert build_prompt({"nums": [1], "target": 1}, ["a reply"]) == []

@@ -1,0 +1,127 @@
+from math import log
+
+import pytest
+import torch
+from helpers import config, episode, relative_gap, stock_logprobs, stock_model
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nano_grpo as grpo
+from benchmarks.tiny import tiny_model
+from plumbing import memory, models
+
+CPU = torch.device("cpu")
+# Few distinct tokens, so that episodes share beginnings, repeat and contain each other.
+stretches = st.lists(st.sampled_from([1, 2, 7, 319]), min_size=1, max_size=5)
+turns = st.lists(st.tuples(stretches, stretches), min_size=1, max_size=3)
+
+
+def from_turns(pairs):
+    made = grpo.Episode({})
+    for prompt, reply in pairs:
+        made.extend(prompt)
+        made.extend(reply, [0.0] * len(reply))
+    return made
+
+
+def assert_equals_stock(ours, stock, episodes, temperature=1.0):
+    ours.zero_grad()
+    stock.zero_grad()
+    logp, _ = grpo.token_logprobs(ours, episodes, config(temperature=temperature))
+    factors = torch.rand(logp.shape, generator=torch.Generator().manual_seed(0))
+    (logp * factors).sum().backward()
+    for row, factor, e in zip(logp, factors, episodes):
+        expected = stock_logprobs(stock, e.tokens, temperature) * torch.tensor(e.mask[1:])
+        torch.testing.assert_close(row[1 : len(e.tokens)], expected, atol=1e-5, rtol=1e-6)
+        assert not row[len(e.tokens) :].any()
+        (expected * factor[1 : len(e.tokens)]).sum().backward()
+    gradients = [{n: w.grad for n, w in model.named_parameters()} for model in (ours, stock)]
+    assert relative_gap(*gradients) < 1e-5
+
+
+@pytest.fixture(scope="module", params=models.TREE_MODELS)
+def pair(request, tmp_path_factory):
+    settings = {"tie_word_embeddings": request.param != "llama", "initializer_range": 0.06}
+    folder = tiny_model(tmp_path_factory.mktemp("model"), request.param, **settings)
+    return grpo.load_model(config(folder), CPU), stock_model(folder)
+
+
+@settings(max_examples=25)
+@given(batch=st.lists(turns, min_size=1, max_size=6), temperature=st.sampled_from([1.0, 0.7]))
+def test_the_tree_equals_the_stock_forward_of_each_episode_alone(pair, batch, temperature):
+    assert pair[0].config._attn_implementation == "tree"
+    assert_equals_stock(*pair, [from_turns(pairs) for pairs in batch], temperature)
+
+
+def test_the_head_makes_only_a_chunk_of_logits_at_a_time(pair, monkeypatch):
+    sizes, read = [], grpo.read_logits
+    monkeypatch.setattr(memory, "head_chunk", lambda on_gpu: 4)
+    monkeypatch.setattr(
+        grpo, "read_logits", lambda x, *rest: sizes.append(len(x)) or read(x, *rest)
+    )
+    assert_equals_stock(*pair, [episode([5] * 20, range(10))])
+    assert sizes[:3] == [4, 4, 2]
+    assert len(sizes) == 6  # made again for the backward pass, so none were kept
+
+
+def test_each_distinct_token_is_one_node():
+    nodes, paths, branches = grpo.prefix_tree([[5, 6, 7], [5, 6, 8, 9], [5, 6], [6, 6]])
+    assert paths == [[0, 1, 2], [0, 1, 3, 4], [0, 1], [5, 6]]
+    assert branches == [3, 2, 0, 2]
+    assert nodes.tolist() == [[5, 6, 7, 8, 9, 6, 6], [0, 1, 2, 2, 3, 0, 1], [-1, 0, 1, 1, 3, -1, 5]]
+
+
+UNSERVED = {
+    "a sliding window": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0},
+    ),
+    "a hybrid": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "soft-capping": ("gemma2", {"final_logit_softcapping": 0.5, "attn_logit_softcapping": 0.05}),
+    "divided logits": ("granite", {"logits_scaling": 4.0}),
+    "scaled logits": ("cohere", {"logit_scale": 3.0}),
+}
+
+
+@pytest.mark.parametrize(("kind", "settings"), UNSERVED.values(), ids=UNSERVED)
+def test_a_model_that_the_tree_does_not_serve_equals_its_stock_forward(tmp_path, kind, settings):
+    folder = tiny_model(tmp_path, kind, **settings)
+    ours = grpo.load_model(config(folder), CPU)
+    assert not models.tree_serves(ours.config)
+    episodes = [episode(range(3, 9), range(20, 26)), episode(range(3, 9), [20, 9])]
+    assert_equals_stock(ours, stock_model(folder), episodes)
+
+
+def test_the_temperature_applies_to_log_probabilities_and_entropy():
+    values = grpo.read_logits(torch.tensor([[0, log(2)]] * 2), torch.tensor([0, 1]), 0.5)
+    assert values[:, 0].exp().tolist() == pytest.approx([0.2, 0.8])
+    assert values[0, 1].item() == pytest.approx(-0.2 * log(0.2) - 0.8 * log(0.8))
+
+
+def test_the_fp32_head_does_not_round_logits_to_bfloat16(tiny):
+    model = grpo.load_model(config(tiny, dtype="bfloat16"), CPU)
+    e, hidden = episode([5, 6], [7, 8, 9]), []
+    model.model.norm.register_forward_hook(lambda *call: hidden.append(call[2][0, 1:4]))
+    exact, rounded = (
+        grpo.token_logprobs(model, [e], config(fp32_head=on))[0][0, 2:] for on in (True, False)
+    )
+    logits = hidden[0].double() @ model.lm_head.weight.double().T
+    expected = logits.log_softmax(-1)[range(3), [7, 8, 9]]
+    assert (exact - expected).abs().max() < 2e-6 < (rounded - expected).abs().max()
+
+
+@given(batch=st.lists(turns, max_size=12), budget=st.integers(1, 60), tree=st.booleans())
+def test_micro_batches_hold_each_episode_once_and_keep_to_the_budget(batch, budget, tree):
+    episodes = [from_turns(pairs) for pairs in batch]
+    batches = grpo.micro_batches(episodes, budget, tree)
+    assert sorted(id(e) for some in batches for e in some) == sorted(map(id, episodes))
+    for some in batches:
+        nodes = sum(grpo.prefix_tree([e.tokens for e in some])[2])
+        slots = len(some) * max(len(e.tokens) for e in some)
+        assert len(some) == 1 or (nodes if tree else slots) <= budget
+
+
+def test_a_shared_prompt_counts_once_against_the_budget():
+    group = [episode(range(3, 23), [n, n]) for n in range(4)]
+    assert [len(batch) for batch in grpo.micro_batches(group, 28, tree=True)] == [4]
+    assert [len(batch) for batch in grpo.micro_batches(group, 27, tree=True)] == [3, 1]
