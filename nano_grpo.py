@@ -35,7 +35,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from plumbing import memory, models, process, ranks, scores, settings
@@ -366,22 +365,25 @@ def compare(groups: Sequence[Group], cfg: Config) -> None:
 # can be skipped on a first reading.
 
 
-def padded(rows: Sequence[Sequence[Any]], device: torch.device) -> Tensor:
+def padded(rows: Sequence[Any], device: torch.device, dtype: type = np.float32) -> Tensor:
     """E lists, padded on the right with zeros to the longest's length T. -> (E, T)."""
-    table = pad_sequence([torch.from_numpy(np.array(row)) for row in rows], batch_first=True)
-    return table.to(device, torch.float32 if table.is_floating_point() else None)
+    table = np.zeros((len(rows), max(map(len, rows))), dtype)  # NumPy reads lists faster than torch
+    for line, row in zip(table, rows):
+        line[: len(row)] = row
+    return torch.from_numpy(table).to(device)
 
 
 def read_logits(logits: Tensor, chosen: Tensor, temperature: float) -> Tensor:
     """Each chosen token's log-probability, and the entropy there. (N, V), (N,) -> (N, 2)."""
-    logprobs = (logits.float() / temperature).log_softmax(dim=-1)
-    entropy = -(logprobs.exp() * logprobs).sum(dim=-1, keepdim=True)
+    logits = logits.float() if temperature == 1 else logits.float() / temperature
+    logprobs = logits.log_softmax(dim=1)
+    entropy = -(logprobs.exp() * logprobs).sum(dim=1, keepdim=True)
     return torch.cat([logprobs.gather(1, chosen[:, None]), entropy], dim=1)
 
 
 def padded_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: Config) -> Tensor:
-    """`read_logits` for every token that the model chose. -> (mask.sum(), 2)."""
-    tokens = padded([e.tokens for e in episodes], model.device)  # (E, T)
+    """`read_logits` at the N tokens that the model chose, which are those in `mask`, (E, T)."""
+    tokens = padded([e.tokens for e in episodes], model.device, int)  # (E, T)
     logits = model(tokens, use_cache=False).logits  # (E, T, V); no real token sees the padding
     predicts_chosen = mask.roll(-1, dims=1)  # the logits at t predict the token at t + 1
     return read_logits(logits[predicts_chosen], tokens[mask], cfg.temperature)
@@ -402,20 +404,19 @@ def shared_length(a: list[int], b: list[int]) -> int:
     return next((t for t, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
 
 
-def prefix_tree(sequences: Sequence[list[int]]) -> tuple[Tensor, list[list[int]], list[int]]:
+def prefix_tree(sequences: Sequence[list[int]]) -> tuple[Tensor, list[np.ndarray], list[int]]:
     """The nodes' tokens, positions and parents, (3, nodes); each path; each branch's size."""
-    tokens, positions, parents, branches = (list[int]() for _ in range(4))
-    paths: list[list[int]] = [[]]
+    nodes, paths, branches = [], [], list[int]()
+    path = np.arange(0)
     # Once sorted, a sequence shares no more with any earlier one than with the one just before.
     for previous, sequence in pairwise([[], *sequences]):
         shared = shared_length(previous, sequence)
-        branch = range(len(tokens), len(tokens) + len(sequence) - shared)
-        paths.append([*paths[-1][:shared], *branch])
-        branches.append(len(branch))
-        tokens += sequence[shared:]
-        positions += range(shared, len(sequence))
-        parents += [-1, *paths[-1]][shared:-1]
-    return torch.from_numpy(np.array([tokens, positions, parents])), paths[1:], branches
+        positions = np.arange(shared, len(sequence))
+        path = np.append(path[:shared], sum(branches) + np.arange(len(positions)))
+        nodes.append(np.array([sequence[shared:], positions, path[positions - 1]], dtype=int))
+        paths.append(path)
+        branches.append(len(positions))
+    return torch.from_numpy(np.hstack(nodes)), paths, branches
 
 
 def tree_attention(
@@ -442,7 +443,7 @@ def tree_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: Co
     """The same as `padded_logprobs`, with each node passing through the model once."""
     nodes, paths, branches = prefix_tree([e.tokens for e in episodes])
     tokens, positions, parents = nodes.to(model.device)
-    chosen, repeats = padded(paths, model.device)[mask].unique(return_inverse=True)
+    chosen, repeats = padded(paths, model.device, int)[mask].unique(return_inverse=True)
     paths = [path for path, size in zip(paths, branches) if size]  # a repeat has no branch
     path_nodes = torch.from_numpy(np.concatenate(paths)).to(model.device)
     tree = path_nodes, [len(path) for path in paths], [size for size in branches if size]
@@ -468,7 +469,7 @@ def tree_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: Co
 
 def token_logprobs(model: Any, episodes: Sequence[Episode], cfg: Config) -> tuple[Tensor, ...]:
     """Log-probabilities and entropies at the tokens that the model chose, else 0. Each (E, T)."""
-    mask = padded([e.mask for e in episodes], model.device)
+    mask = padded([e.mask for e in episodes], model.device, bool)
     forward = tree_logprobs if models.tree_serves(model.config) else padded_logprobs
     values = torch.zeros(*mask.shape, 2, device=model.device)
     return values.index_put((mask,), forward(model, episodes, mask, cfg)).unbind(dim=-1)
@@ -634,7 +635,7 @@ class Trainer:
                 old.setdefault(i, logp.detach())  # the first update's logp: no extra pass for it
                 sampled = padded([e.logprobs for e in batch], device)
                 advantages = padded([[e.advantage] for e in batch], device)
-                weights = padded([[e.weight * chosen for chosen in e.mask] for e in batch], device)
+                weights = padded([e.weight * np.array(e.mask) for e in batch], device)
                 reference = ref.get(i, logp.detach())  # with none, the KL is 0
                 loss, batch_sums = grpo_loss(
                     logp, entropy, old[i], sampled, reference, advantages, weights, cfg

@@ -78,6 +78,6 @@ def show(seconds: Mapping[str, Sequence[float]], notes: Mapping[str, str] | None
 
 def matmul_rate(device: torch.device) -> float:
     """The best FLOP/s that large square matrix products reach, in the training dtype."""
-    size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (2048, torch.float32)
+    size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (1024, torch.float32)
     matrix = torch.randn(size, size, device=device, dtype=dtype)
-    return 2 * size**3 / min(timed(lambda: matrix @ matrix) for _ in range(10))
+    return 2 * size**3 / min(timed(lambda: matrix @ matrix) for _ in range(50))

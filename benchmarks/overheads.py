@@ -60,7 +60,8 @@ def head_memory(device: torch.device) -> None:
         def forward_and_backward(count: int) -> None:
             groups = synthetic_groups(Shape(8, (chunk, chunk), 2, count, 0.0), count, 1000)
             episodes = [e for group in groups for e in group]
-            grpo.token_logprobs(model, episodes, cfg)[0].sum().backward()
+            logp, _entropy = grpo.token_logprobs(model, episodes, cfg)  # both stay, as in a step
+            logp.sum().backward()
 
         forward_and_backward(1)
         few, many = (measure.peak_gib(partial(forward_and_backward, count)) for count in (1, 10))

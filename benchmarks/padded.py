@@ -22,8 +22,8 @@ def _logprobs(model: Any, tokens: Tensor, attention: Tensor) -> Tensor:
 
 def padded_update(trainer: grpo.Trainer, groups: Sequence[grpo.Group], cfg: grpo.Config) -> None:
     episodes, device = [e for group in groups for e in group], trainer.model.device
-    tokens = grpo.padded([e.tokens for e in episodes], device)
-    attention = grpo.padded([[1] * len(e.tokens) for e in episodes], device)
+    tokens = grpo.padded([e.tokens for e in episodes], device, int)
+    attention = grpo.padded([[1] * len(e.tokens) for e in episodes], device, int)
     chosen = grpo.padded([e.mask for e in episodes], device)[:, 1:]
     advantages = grpo.padded([[e.advantage] for e in episodes], device)
 

@@ -1,5 +1,6 @@
 """TRL's GRPOTrainer, one step at a time, set up to do the job of one of our steps."""
 
+import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +13,10 @@ from trl import GRPOConfig, GRPOTrainer
 
 import nano_grpo as grpo
 from plumbing import process
+
+# With these, which our own start-up sets, TRL would wrap its model for several ranks.
+for _name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+    os.environ.pop(_name, None)
 
 
 class _Stopwatch(TrainerCallback):

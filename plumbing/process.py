@@ -1,6 +1,5 @@
 """Set the process up for vLLM and DeepSpeed, and end it without leaving anything behind."""
 
-import ctypes
 import errno
 import logging
 import os
@@ -72,8 +71,9 @@ def prepare_libraries() -> None:
         "TOKENIZERS_PARALLELISM": "false",
         "DS_ACCELERATOR": "cuda" if has_gpu() else "cpu",
     }
-    if not has_gpu():  # vLLM would compile one small function, which needs g++ and many seconds
-        defaults["TORCHDYNAMO_DISABLE"] = "1"
+    if not has_gpu():
+        defaults["TORCHDYNAMO_DISABLE"] = "1"  # or vLLM compiles one small function, with g++
+        defaults["THP_MEM_ALLOC_ENABLE"] = "1"  # large tensors take far fewer page faults
     # One step needs the whole gradient as one block. vLLM turns this off around its own pool.
     if has_gpu() and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
@@ -136,7 +136,6 @@ def start() -> "torch.device":
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans each new shape for up to a second
     else:
         device = torch.device("cpu")
-        _keep_freed_memory()
 
     import deepspeed
 
@@ -146,15 +145,6 @@ def start() -> "torch.device":
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("nccl" if has_gpu() else "gloo", verbose=False)
     return device
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, and faults the next one in page by page."""
-    trim_threshold, mmap_max = -1, -4
-    with suppress(OSError, AttributeError):
-        libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 def stop(message: str, status: int) -> NoReturn:

@@ -66,9 +66,11 @@ def test_the_head_makes_only_a_chunk_of_logits_at_a_time(pair, monkeypatch):
 
 def test_each_distinct_token_is_one_node():
     nodes, paths, branches = grpo.prefix_tree([[5, 6, 7], [5, 6, 8, 9], [5, 6], [6, 6]])
-    assert paths == [[0, 1, 2], [0, 1, 3, 4], [0, 1], [5, 6]]
+    assert [path.tolist() for path in paths] == [[0, 1, 2], [0, 1, 3, 4], [0, 1], [5, 6]]
     assert branches == [3, 2, 0, 2]
-    assert nodes.tolist() == [[5, 6, 7, 8, 9, 6, 6], [0, 1, 2, 2, 3, 0, 1], [-1, 0, 1, 1, 3, -1, 5]]
+    tokens, positions, parents = nodes
+    assert (tokens.tolist(), positions.tolist()) == ([5, 6, 7, 8, 9, 6, 6], [0, 1, 2, 2, 3, 0, 1])
+    assert parents[positions > 0].tolist() == [0, 1, 1, 3, 5]
 
 
 UNSERVED = {
@@ -93,9 +95,9 @@ def test_a_model_that_the_tree_does_not_serve_equals_its_stock_forward(tmp_path,
 
 
 def test_the_temperature_applies_to_log_probabilities_and_entropy():
-    values = grpo.read_logits(torch.tensor([[0, log(2)]] * 2), torch.tensor([0, 1]), 0.5)
-    assert values[:, 0].exp().tolist() == pytest.approx([0.2, 0.8])
-    assert values[0, 1].item() == pytest.approx(-0.2 * log(0.2) - 0.8 * log(0.8))
+    logp, entropy = grpo.read_logits(torch.tensor([[0, log(2)]] * 2), torch.tensor([0, 1]), 0.5).T
+    assert logp.exp().tolist() == pytest.approx([0.2, 0.8])
+    assert entropy[0].item() == pytest.approx(-0.2 * log(0.2) - 0.8 * log(0.8))
 
 
 def test_the_fp32_head_does_not_round_logits_to_bfloat16(tiny):
