@@ -19,7 +19,7 @@ class Shape:
 SHAPES = {
     "countdown": Shape(140, (100, 700), group_size=4, groups=1, kl_coef=0.001),
     "short": Shape(120, (15, 48), group_size=8, groups=2, kl_coef=0.001),
-    "long": Shape(120, (200, 800), group_size=4, groups=2, kl_coef=0.0, half_tied=True),
+    "long": Shape(120, (200, 600), group_size=4, groups=2, kl_coef=0.0, half_tied=True),
 }
 
 
