@@ -7,7 +7,7 @@ Optimization (arXiv:2402.03300), and one step of it is:
 
     sample     vLLM makes G attempts at each of P problems, and the task's reward scores them
     compare    an attempt's advantage is how far its reward lies above its group's mean
-    update     DeepSpeed moves each attempt's log-probability up or down by its advantage
+    train      DeepSpeed moves each attempt's log-probability up or down by its advantage
     sync       the new weights are copied into vLLM, which shares the GPU
 
     python nano_grpo.py --task countdown          # one H100
@@ -18,7 +18,10 @@ of one problem are a *group*. The *policy* is the model in training; the *sample
 of it; the *reference* is the model we started from. Under torchrun each GPU's process is a *rank*.
 
 We depart from the paper twice. The loss is averaged over tokens, not over episodes first. And it
-corrects for the rounding that separates the sampler from the policy. `run`, at the end, is the map.
+corrects for the rounding that separates the sampler from the policy.
+
+Read `run`, at the end, first. Then sections 3, 4 and 6, which are GRPO itself. Config is for
+looking things up: each term in it is explained where it is used.
 """
 
 import random
@@ -64,8 +67,8 @@ class Config:
     curriculum: str = ""  # draw easy problems first, by pass rates: eval.py's JSONL, or "measure"
     seed: int = 0  # decides the order of problems, the sampling and LoRA's first weights
 
-    steps: int = 300  # rounds of sample, compare, update and sync
-    prompts_per_step: int = 16  # P, over all ranks
+    steps: int = 300  # rounds of sample, compare, train and sync
+    prompts_per_step: int = 16  # P, the problems in a step, over all GPUs
     group_size: int = 8  # G, the episodes of each problem
     max_turns: int = 1  # the most replies in an episode
     max_tokens: int = 1024  # the most tokens in a reply
@@ -87,9 +90,9 @@ class Config:
     sampler_cap: float = 3.0  # the largest correction for the sampler's rounding
     kl_coef: float = 0.001  # the pull towards the reference; 0 needs no reference
 
-    lr: float = 1e-6  # AdamW's learning rate
-    warmup_steps: int = 0  # the rate rises linearly over this many first steps
-    decay_steps: int = 0  # and falls linearly to a tenth over this many last steps
+    lr: float = 1e-6  # AdamW's learning rate; LoRA and very small models want about 1e-5
+    warmup_steps: int = 0  # the learning rate rises linearly over this many first steps
+    decay_steps: int = 0  # the learning rate falls to a tenth over this many last steps
     betas: tuple[float, float] = (0.9, 0.999)  # AdamW's decay rates for its two moments
     adam_eps: float = 1e-8  # AdamW's epsilon
     weight_decay: float = 0.0  # AdamW's weight decay
@@ -119,6 +122,7 @@ class Config:
 # ---- 2. Chat: messages to tokens -----------------------------------------------------------------
 # A task is two functions. build_prompt(problem, replies) gives the next chat messages, or [] to end
 # the episode, and reward(problem, replies) scores it. Tasks deal in text, and all else in tokens.
+# `Chat` translates. It holds no RL, and can be skipped on a first reading.
 
 
 class Chat:
@@ -221,8 +225,8 @@ class Sampler:
         self, problems: Sequence[Problem], cfg: Config, label: str, top_p: float = 1.0
     ) -> list[Group]:
         """A graded group for each problem. Each rank plays a share, and all return them all."""
-        engine = self.llm.llm_engine
-        if engine.is_sleeping():
+        decoder = self.llm.llm_engine
+        if decoder.is_sleeping():
             raise RuntimeError("The sampler is asleep and has no weights: sync before sampling.")
         playing: dict[str, Episode] = {}
 
@@ -231,7 +235,7 @@ class Sampler:
             episode = playing[name]
             seed = random.Random(f"{cfg.seed} {label} {name} {len(episode.replies)}")
             params = self.params(cfg, seed.getrandbits(63), top_p)
-            engine.add_request(name, {"prompt_token_ids": list(episode.tokens)}, params)
+            decoder.add_request(name, {"prompt_token_ids": list(episode.tokens)}, params)
 
         groups = {}
         for p in ranks.share(range(len(problems))):
@@ -245,14 +249,14 @@ class Sampler:
                 playing[f"{p}.{g}"] = episode
                 request_reply(f"{p}.{g}")
 
-        # One engine step adds a token to every unfinished reply. A finished one goes to a worker
+        # Each decoder.step() adds a token to every unfinished reply. A finished one goes to a
         # thread at once, so neither grading nor the next turn waits for the slowest reply.
         with Workers(episodes=len(playing)) as workers:
-            while engine.has_unfinished_requests() or workers.busy:
-                for output in engine.step() if engine.has_unfinished_requests() else []:
+            while decoder.has_unfinished_requests() or workers.busy:
+                for output in decoder.step() if decoder.has_unfinished_requests() else []:
                     name = output.request_id
                     workers.submit(name, self.end_turn, playing[name], output.outputs[0], cfg)
-                for name in workers.continuing(wait=not engine.has_unfinished_requests()):
+                for name in workers.continuing(wait=not decoder.has_unfinished_requests()):
                     request_reply(name)
 
         groups = {p: group for share in ranks.gather(groups) for p, group in share.items()}
@@ -310,7 +314,7 @@ def group_advantages(rewards: Tensor, kept: Tensor, scale: bool) -> Tensor:
     count = kept.sum(dim=1, keepdim=True).clamp(min=1)  # (P, 1)
     mean = (rewards * kept).sum(dim=1, keepdim=True) / count
     advantages = (rewards - mean) * kept
-    if scale:  # Dr. GRPO (arXiv:2503.20783) leaves this out: it favours nearly unanimous groups
+    if scale:  # this boosts nearly unanimous groups, so Dr. GRPO (arXiv:2503.20783) leaves it out
         std = (advantages.square().sum(dim=1, keepdim=True) / count).sqrt()
         advantages = advantages / (std + 1e-8)
 
@@ -322,9 +326,9 @@ def group_advantages(rewards: Tensor, kept: Tensor, scale: bool) -> Tensor:
 
 
 def loss_weights(lengths: Tensor, cfg: Config) -> Tensor:
-    """The loss is a weighted sum over tokens. From each episode's tokens, their weight. (P, G)."""
-    # Fixing the weights here, for the whole step, lets us cut it into micro-batches and spread it
-    # over ranks in any way without changing the gradient.
+    """Each token's share of the loss, from the lengths of the episodes. (P, G) -> (P, G)."""
+    # The loss will be a weighted sum over tokens. Deciding the shares now, for the whole step,
+    # lets us compute it in pieces (*micro-batches*), on many ranks, and get the same gradient.
     kept = lengths > 0
     if cfg.average == "token":  # every token counts the same (DAPO, arXiv:2503.14476)
         divisor = lengths.sum()
@@ -361,8 +365,10 @@ def compare(groups: Sequence[Group], cfg: Config) -> None:
 
 # ---- 5. Log-probabilities ------------------------------------------------------------------------
 # To make a token more likely we need its log-probability again, this time with a gradient.
-# `padded_logprobs` is the plain way. The rest of this section gets the same numbers faster, and
-# can be skipped on a first reading.
+# `padded_logprobs` is the plain way, and `token_logprobs` is what the trainer calls. The tree
+# between them gets the same numbers faster, and can be skipped on a first reading.
+#
+# Shapes: E episodes, T positions, N tokens that the model chose, V tokens in the vocabulary.
 
 
 def padded(rows: Sequence[Any], device: torch.device, dtype: type = np.float32) -> Tensor:
@@ -408,7 +414,7 @@ def prefix_tree(sequences: Sequence[list[int]]) -> tuple[Tensor, list[np.ndarray
     """The nodes' tokens, positions and parents, (3, nodes); each path; each branch's size."""
     nodes, paths, branches = [], [], list[int]()
     path = np.arange(0)
-    # Once sorted, a sequence shares no more with any earlier one than with the one just before.
+    # They arrive sorted, so each shares no more with any earlier one than with the one just before.
     for previous, sequence in pairwise([[], *sequences]):
         shared = shared_length(previous, sequence)
         positions = np.arange(shared, len(sequence))
@@ -443,16 +449,17 @@ def tree_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: Co
     """The same as `padded_logprobs`, with each node passing through the model once."""
     nodes, paths, branches = prefix_tree([e.tokens for e in episodes])
     tokens, positions, parents = nodes.to(model.device)
-    chosen, repeats = padded(paths, model.device, int)[mask].unique(return_inverse=True)
+    # The nodes whose log-probability we want. One that episodes share is read once.
+    targets, repeats = padded(paths, model.device, int)[mask].unique(return_inverse=True)
     paths = [path for path, size in zip(paths, branches) if size]  # a repeat has no branch
     path_nodes = torch.from_numpy(np.concatenate(paths)).to(model.device)
     tree = path_nodes, [len(path) for path in paths], [size for size in branches if size]
     output = model.get_decoder()(
         tokens[None], position_ids=positions[None], tree=tree, use_cache=False
     )
-    hidden = output.last_hidden_state[0, parents[chosen]]  # a token is predicted at its parent
+    hidden = output.last_hidden_state[0, parents[targets]]  # a token is predicted at its parent
 
-    # Logits are the largest tensor in training: 8,192 tokens x 151,936 words x 4 bytes is 5 GB. We
+    # Logits are the largest tensor in training: 8,192 tokens x 151,936 x 4 bytes is 5 GB. So we
     # make them a chunk at a time and keep none; `checkpoint` makes them again for the backward.
     head = model.get_output_embeddings().weight  # (V, hidden size)
     if cfg.fp32_head:
@@ -462,7 +469,7 @@ def tree_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: Co
         return read_logits(hidden @ head.T, chosen, cfg.temperature)
 
     size = memory.head_chunk(model.device.type == "cuda")
-    chunks = zip(hidden.split(size), tokens[chosen].split(size))
+    chunks = zip(hidden.split(size), tokens[targets].split(size))
     values = [checkpoint(read_chunk, *chunk, use_reentrant=False) for chunk in chunks]
     return torch.cat(values)[repeats]
 
@@ -498,8 +505,9 @@ def grpo_loss(
     #
     #     ratio = p / p_old = exp(logp - old),   so that   grad(ratio) = ratio * grad(logp)
     #
-    # In a step's first update the ratio is 1. In later ones the episodes come from an older policy.
-    # The ratio corrects for that, but can only be trusted near 1, and each loss limits it its way.
+    # In a step's first update `old` is logp detached: the ratio is 1, but its gradient is
+    # grad(logp). In later updates the episodes come from an older policy. The ratio corrects for
+    # that, but can only be trusted near 1, and each loss limits it in its own way.
     ratio = (logp - old).exp()
     if cfg.loss == "clip":  # PPO: a token that has moved far enough gets no more gradient
         clipped = ratio.clamp(1 - cfg.clip_low, 1 + cfg.clip_high)
@@ -514,7 +522,8 @@ def grpo_loss(
     objective = objective * (old - sampled).exp().clamp(max=cfg.sampler_cap)
 
     # A policy that chases only reward can drift into text that pleases the grader and nobody else.
-    # So we charge for its KL divergence from the reference, estimated at each token as
+    # So we charge for how far its probabilities have moved from the reference's. That is the KL
+    # divergence, which we estimate at each token as
     #
     #     kl = exp(d) - d - 1,   d = ref - logp        (never negative, and 0 where they agree)
     d = (ref - logp).clamp(max=10)
@@ -528,7 +537,7 @@ def grpo_loss(
     return loss, {name: value.detach().sum() for name, value in sums.items()}
 
 
-# ---- 7. Update: episodes to new weights ----------------------------------------------------------
+# ---- 7. Train: episodes to new weights -----------------------------------------------------------
 
 
 def load_model(cfg: Config, device: torch.device) -> Any:
@@ -559,15 +568,17 @@ def deepspeed_settings(cfg: Config, device: torch.device) -> dict[str, Any]:
 
 
 def micro_batches(episodes: Sequence[Episode], budget: int, tree: bool) -> list[list[Episode]]:
-    """Cut a rank's episodes into runs that each send at most `budget` tokens through the model."""
+    """Cut episodes into batches that each send at most `budget` tokens through the model."""
+    # A padded (E, T) slot costs a whole token without the tree, and only a little with it.
+    most_slots = 8 * budget if tree else budget
     batches: list[list[Episode]] = []
-    nodes, width, previous = budget, 0, list[int]()
+    nodes = width = 0  # of the last batch
     for episode in sorted(episodes, key=lambda e: e.tokens):  # neighbours share the most
         length = len(episode.tokens)
-        nodes += length - shared_length(previous, episode.tokens)
-        width, previous = max(width, length), episode.tokens
-        slots = width * (len(batches[-1]) + 1) if batches else 0  # cheap in a tree, but not free
-        if nodes > budget or slots > budget * (8 if tree else 1):
+        if batches:
+            nodes += length - shared_length(batches[-1][-1].tokens, episode.tokens)
+            width = max(width, length)
+        if not batches or nodes > budget or width * (len(batches[-1]) + 1) > most_slots:
             batches.append([])
             nodes = width = length
         batches[-1].append(episode)
@@ -575,39 +586,39 @@ def micro_batches(episodes: Sequence[Episode], budget: int, tree: bool) -> list[
 
 
 class Trainer:
-    """The policy, the reference and the optimizer."""
+    """The policy (`model`), the reference, and DeepSpeed's `engine`, which holds the optimizer."""
 
     def __init__(self, cfg: Config, device: torch.device) -> None:
         import deepspeed
         from transformers import GradientCheckpointingLayer
 
-        self.policy = self.model = load_model(cfg, device)
+        self.wrapped = self.model = load_model(cfg, device)
         self.reference = load_model(cfg, device) if cfg.kl_coef and not cfg.lora_rank else None
-        for layer in self.model.modules():
+        for layer in self.model.modules():  # transformers' own checkpointing is off in eval mode
             if cfg.gradient_checkpointing and isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         if cfg.lora_rank:
             # LoRA freezes each linear layer's W and learns two thin matrices: W + scale * B @ A.
-            # peft puts them into `model` itself, and `policy` is the handle that turns them off.
+            # peft puts them into `model` itself, and `wrapped` is the handle that turns them off.
             from peft import LoraConfig, get_peft_model
 
             torch.manual_seed(cfg.seed)
             lora = LoraConfig(
                 r=cfg.lora_rank, lora_alpha=cfg.lora_alpha, target_modules="all-linear"
             )
-            self.policy = get_peft_model(self.model, lora)
+            self.wrapped = get_peft_model(self.model, lora)
 
-        trained = [weight for weight in self.policy.parameters() if weight.requires_grad]
+        trained = [weight for weight in self.wrapped.parameters() if weight.requires_grad]
         adam = torch.optim.AdamW(
             trained, cfg.lr, cfg.betas, cfg.adam_eps, cfg.weight_decay, fused=True
         )
         self.engine, *_ = deepspeed.initialize(
-            model=self.policy, optimizer=adam, config=deepspeed_settings(cfg, device)
+            model=self.wrapped, optimizer=adam, config=deepspeed_settings(cfg, device)
         )
 
     @torch.no_grad()
     def reference_logprobs(self, episodes: Sequence[Episode], cfg: Config) -> Tensor:
-        with self.policy.disable_adapter() if cfg.lora_rank else nullcontext():
+        with self.wrapped.disable_adapter() if cfg.lora_rank else nullcontext():
             return token_logprobs(self.reference or self.model, episodes, cfg)[0]
 
     def update(self, groups: Sequence[Group], cfg: Config, lr: float) -> dict[str, float]:
@@ -651,7 +662,7 @@ class Trainer:
 
 
 def check_gap(gap: float) -> None:
-    """Rounding keeps the sampler's logp within about 0.04 of the policy's. More is a fault."""
+    """Rounding alone gives the sampler's logp a gap of up to 0.04. Five times that is a fault."""
     if gap > 0.2:
         raise UserError(
             f"The sampler's log-probabilities are {gap:.2f} from the policy's on average, so they "
@@ -696,9 +707,8 @@ def sync(model: Any, llm: Any) -> None:
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
     def finish(served: Any) -> list[bool]:
-        for layer in served.modules():  # on a CPU, a tied head has a packed copy that goes stale
-            if isinstance(layer, VocabParallelEmbedding):
-                layer.quant_method.process_weights_after_loading(layer)
+        *_, head = (m for m in served.modules() if isinstance(m, VocabParallelEmbedding))
+        head.quant_method.process_weights_after_loading(head)  # or a CPU's copy of it goes stale
         # vLLM fuses and repacks some tensors. The others must equal ours, bit for bit.
         theirs = dict(served.named_parameters())
         pairs = ((ours, theirs[name]) for name, ours in plain_weights(model) if name in theirs)
@@ -726,8 +736,8 @@ def save(trainer: Trainer, chat: Chat, folder: Path) -> None:
     if ranks.is_first():
         weights = {name: w.to("cpu", copy=True) for name, w in plain_weights(trainer.model)}
         models.save_model(trainer.model, weights, chat.tokenizer, chat.stop_tokens, folder)
-        if trainer.policy is not trainer.model:
-            trainer.policy.save_pretrained(folder / "adapter", save_embedding_layers=False)
+        if trainer.wrapped is not trainer.model:
+            trainer.wrapped.save_pretrained(folder / "adapter", save_embedding_layers=False)
 
 
 def restore(trainer: Trainer, folder: Path) -> None:
@@ -759,7 +769,7 @@ def run(cfg: Config) -> None:
 
     device = process.start()
     sampler = Sampler(task, chat, vllm_settings(cfg, device))
-    sampler.llm.sleep(level=2)
+    sampler.llm.sleep(level=2)  # level 2: give up the weights as well as the cache
     trainer = Trainer(cfg, device)
     if folder.checkpoint:
         restore(trainer, folder.checkpoint)

@@ -1,6 +1,6 @@
 """Wordle: find a five-letter word in six guesses. A task of several turns.
 
-A problem is {"word": "heart"}, and may set `max_turns`. The task keeps no state: both functions
+A problem is {"word": "heart"}, plus the trainer's `max_turns`. We keep no state: both functions
 replay the game from the model's replies, so any number of games can run at once.
 """
 

@@ -12,6 +12,7 @@ def draw_curves(run: Path) -> None:
 
     rows = run_format.read_metrics(run)
     keys = list(dict.fromkeys(key for row in rows for key in row))
+    keys.sort(key=lambda key: not key.endswith("reward"))  # so that it has one colour throughout
     skipped = ("/reply_tokens", "/truncated_frac")
     panels = {
         "Training reward": [key for key in keys if key.partition("/")[0] == "reward"],
@@ -23,6 +24,9 @@ def draw_curves(run: Path) -> None:
         "KL from the start model": ["kl"],
         "Tied groups and truncated episodes": ["tied_frac", "truncated_frac"],
     }
+    if not any(row.get("kl") for row in rows):  # with no reference, it is not measured
+        del panels["KL from the start model"]
+        panels["Gradient norm"] = ["grad_norm"]
     figure = Figure(figsize=(12, 6))
     spacing = {"left": 0.06, "right": 0.98, "top": 0.94, "bottom": 0.08, "hspace": 0.36}
     for axes, (title, names) in zip(

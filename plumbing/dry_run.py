@@ -24,7 +24,7 @@ def describe(cfg: Settings, prompt: str) -> None:
     }.items():
         say(f"  {label:24}{size / memory.GIB:6.1f}")
     card = f"a card of {needs.card / memory.GIB:.0f} GiB"
-    remedy = "Try --lora-rank 32, a lower --micro-batch-tokens, or more GPUs."
+    remedy = "Try --lora-rank 32 --lr 1e-5, a lower --micro-batch-tokens, or more GPUs."
     say(f"That fits {card}." if needs.peak <= needs.card else f"That does NOT fit {card}. {remedy}")
 
     count = memory.checkpoints_left(cfg, step=0)

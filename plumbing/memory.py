@@ -10,6 +10,7 @@ from functools import cache
 from plumbing import models, process, ranks
 from plumbing.checks import Settings
 from plumbing.errors import UserError
+from plumbing.text import say
 
 GIB = 2**30
 H100 = 79.2 * GIB
@@ -135,9 +136,11 @@ def cache_bytes(cfg: Settings, on_gpu: bool, training: bool) -> int:
     if on_gpu and needs.sampling > needs.card:
         raise UserError(
             f"{cfg.model} needs at least {needs.sampling / GIB:.0f} GiB with these settings, and "
-            f"the GPU has {needs.card / GIB:.0f}. Use --lora-rank 32, a smaller --model, or more "
-            "GPUs. --dry-run shows the estimate."
+            f"the GPU has {needs.card / GIB:.0f}. Use --lora-rank 32 --lr 1e-5, a smaller "
+            "--model, or more GPUs. --dry-run shows the estimate."
         )
+    if on_gpu and training and needs.training > needs.card:
+        say(f"Warning: training may need {needs.training / GIB:.0f} GiB, more than the GPU has.")
     return int(needs.cache)
 
 

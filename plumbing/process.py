@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 OUT_OF_MEMORY = (
     "Out of memory. While training, lower --micro-batch-tokens, keep --gradient-checkpointing on, "
-    "or use --lora-rank 32 or --kl-coef 0. While starting or sampling, lower --gpu-gib or "
-    "--max-model-len. --dry-run estimates what a setting needs, and --resume continues the run."
+    "or use --kl-coef 0. While starting or sampling, lower --gpu-gib or --max-model-len. Then "
+    "--resume. Or start a new run with --lora-rank 32 --lr 1e-5. --dry-run estimates each."
 )
 
 _real_stderr = [2]  # the last is the descriptor that reaches the user, also inside `quiet`
@@ -86,7 +86,8 @@ def prepare_libraries() -> None:
             if "+cpu" not in (version(package) or "+cpu"):
                 sys.modules.setdefault(package, None)  # type: ignore[arg-type]
     if not _verbose():
-        logging.getLogger("vllm.triton_utils.importing").setLevel(logging.ERROR)
+        for logger in ("vllm.triton_utils.importing", "torch.utils.cpp_extension"):
+            logging.getLogger(logger).addFilter(lambda record: record.levelno >= logging.ERROR)
         warnings.filterwarnings("ignore", module=r"(torch|vllm|deepspeed|peft|transformers)\b")
 
 
@@ -141,8 +142,8 @@ def start() -> "torch.device":
 
     if not _verbose():
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    # On a CPU DeepSpeed would compile an extension for inference, which needs g++ and a minute.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if not has_gpu():  # it would compile an extension for inference, with g++ and for a minute
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("nccl" if has_gpu() else "gloo", verbose=False)
     return device
 

@@ -38,6 +38,10 @@ class RunFolder:
             raise UserError(f"Cannot use {self.path} as --out: {error.strerror}.") from error
 
     def _find_checkpoint(self) -> None:
+        if not (self.path / "config.json").exists():
+            raise UserError(
+                f"{self.path} has files, and is not a run's folder. Choose another --out."
+            )
         if not self._cfg.resume:
             raise UserError(
                 f"{self.path} is not empty. Continue it with --resume, or choose another --out."

@@ -14,7 +14,7 @@ import tyro
 from plumbing import process, run_format
 from plumbing.checks import Settings, check_settings
 from plumbing.errors import UserError
-from plumbing.tasks import task_path
+from plumbing.tasks import BUILT_IN, task_name, task_path
 from plumbing.text import choices
 
 RECIPES = Path(__file__).parent.parent / "recipes.toml"
@@ -57,13 +57,14 @@ def parse(config_class: type, argv: Sequence[str] | None = None) -> Settings:
     argv = list(sys.argv[1:] if argv is None else argv)
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in ("--task", "--recipe", "--model", "--out"):
-        early.add_argument(name)
+        early.add_argument(name, nargs="?")
     early.add_argument("--resume", action="store_true")
     given, _ = early.parse_known_args(argv)
 
     values: dict[str, Any] = {}
-    if given.recipe or given.task in recipes():
-        values = _recipe(config_class, given.recipe or given.task)
+    task = task_name(given.task or "")
+    if given.recipe or task in BUILT_IN:
+        values = _recipe(config_class, given.recipe or task)
     elif given.resume and given.out and not given.task:  # the folder says what the run was
         values = run_format.read_config(Path(given.out))
     default = from_values(config_class, values)
@@ -79,7 +80,7 @@ def parse(config_class: type, argv: Sequence[str] | None = None) -> Settings:
         if not chosen and not process.has_gpu():
             raise UserError(
                 f"There is no GPU, and {cfg.model} needs one. Run `--recipe countdown-cpu`, "
-                "which takes under 10 minutes on two cores, or choose a small --model."
+                "which takes about 7 minutes on two cores, or choose a small --model."
             )
         if cfg.wandb and not util.find_spec("wandb"):
             raise UserError("--wandb needs Weights & Biases: run `pip install wandb`.")

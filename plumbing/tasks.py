@@ -34,6 +34,11 @@ def task_path(task: str) -> Path:
     return Path(task).resolve()
 
 
+def task_name(task: str) -> str:
+    """It decides the default recipe and how rows are read. `countdown_task.py` is `countdown`."""
+    return next((name for name in BUILT_IN if task_path(name) == Path(task).resolve()), task)
+
+
 def _load(path: Path) -> ModuleType:
     spec = util.spec_from_file_location(f"nano_grpo_task_{path.stem}", path)
     assert spec and spec.loader
@@ -60,6 +65,8 @@ def _options(pairs: Sequence[str]) -> dict[str, Any]:
         key, equals, value = pair.partition("=")
         if not key or not equals:
             raise UserError(f"--task-args takes key=value pairs, and {pair!r} is not one.")
+        if key == "max_turns":
+            raise UserError("Set max_turns with --max-turns, not in --task-args.")
         try:
             options[key] = json.loads(value)
         except ValueError:
@@ -76,8 +83,7 @@ class Task:
 
     def __init__(self, cfg: Settings) -> None:
         self.path = task_path(cfg.task)
-        # A task's name decides how rows are read, and `countdown_task.py` is `countdown`.
-        self.name = next((name for name in BUILT_IN if task_path(name) == self.path), cfg.task)
+        self.name = task_name(cfg.task)
         self._options = {**_options(cfg.task_args), "max_turns": cfg.max_turns}
         self._module = _load(self.path)
         self._watchdog = Watchdog(cfg.reward_timeout)

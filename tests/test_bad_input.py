@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from helpers import config
+from launch import ROOT
 
 import nano_grpo as grpo
 from plumbing import models, process, run_format, settings
@@ -28,7 +29,8 @@ def refusal(*flags):
 def test_flags_override_the_recipe_and_the_recipe_the_defaults():
     cfg = settings.parse(grpo.Config, ["--recipe", "math-cispo", "--lr=1e-5", "--dry-run"])
     assert (cfg.lr, cfg.betas, cfg.seed, cfg.out) == (1e-5, (0.9, 0.95), 0, "runs/math-cispo")
-    assert settings.parse(grpo.Config, ["--task", "wordle", "--dry-run"]).max_turns == 6
+    for task in ("wordle", str(ROOT / "wordle_task.py")):
+        assert settings.parse(grpo.Config, ["--task", task, "--dry-run"]).max_turns == 6
 
 
 def test_with_no_gpu_a_gpu_recipe_names_the_cpu_one_unless_a_model_was_chosen(tiny):
@@ -51,6 +53,7 @@ def test_with_no_gpu_a_gpu_recipe_names_the_cpu_one_unless_a_model_was_chosen(ti
         ("--max-prompt-tokens 5", "Raise --max-prompt-tokens"),
         ("--holdout 14", "Lower --holdout"),
         ("--task-args oops", "key=value"),
+        ("--task-args max_turns=3", "--max-turns"),
         ("--task countdwn", "Did you mean countdown?"),
         ("--recipe math-cispa", "Did you mean math-cispo?"),
         ("--task nowhere.py", "nowhere.py does not exist"),

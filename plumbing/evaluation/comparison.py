@@ -55,6 +55,7 @@ def _measures(runs: Sequence[Run]) -> list[Measure]:
         else:
             found.append(Measure(f"eval/{name}/reward", f"{title} reward", "Mean reward", ".3f"))
     found.append(Measure("reply_tokens", "Reply length", "Tokens per episode", ".1f"))
+    found.append(Measure("entropy", "Entropy", "Nats per token", ".3g"))
     found.append(Measure("kl", "KL from the start model", "Nats per token", ".3g"))
     return [measure for measure in found if measure.series(runs)]
 
