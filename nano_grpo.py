@@ -373,7 +373,7 @@ def compare(groups: Sequence[Group], cfg: Config) -> None:
 
 def padded(rows: Sequence[Any], device: torch.device, dtype: type = np.float32) -> Tensor:
     """E lists, padded on the right with zeros to the longest's length T. -> (E, T)."""
-    table = np.zeros((len(rows), max(map(len, rows))), dtype)  # NumPy reads lists faster than torch
+    table: np.ndarray = np.zeros((len(rows), max(map(len, rows))), dtype)  # faster than torch here
     for line, row in zip(table, rows):
         line[: len(row)] = row
     return torch.from_numpy(table).to(device)
