@@ -173,6 +173,11 @@ def explain(error: BaseException) -> str:
     return text
 
 
+def _started() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and distributed.is_initialized())
+
+
 @contextmanager
 def clean_exit() -> Iterator[None]:
     """Turn errors and signals into a message and an exit. Saves are atomic, so none need wait."""
@@ -183,12 +188,12 @@ def clean_exit() -> Iterator[None]:
     before = {
         number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)
     }
+    started_before = _started()
     try:
         yield
     except Exception as error:
         status = 2 if isinstance(error, UserError) else 1
-        distributed = sys.modules.get("torch.distributed")
-        if distributed and distributed.is_initialized():
+        if _started() and not started_before:  # a caller's own process is not ours to end
             stop(explain(error), status)
         print(printable(explain(error)), file=sys.stderr)
         raise SystemExit(status) from None
