@@ -218,7 +218,7 @@ class Sampler:
         from vllm import LLM
 
         self.task, self.chat = task, chat
-        with process.quiet():
+        with process.starting_vllm():
             self.llm = LLM(**engine_settings)
 
     def sample(

@@ -28,7 +28,7 @@ OUT_OF_MEMORY = (
     "--resume. Or start a new run with --lora-rank 32 --lr 1e-5. --dry-run estimates each."
 )
 
-_real_stderr = [2]  # the last is the descriptor that reaches the user, also inside `quiet`
+_real_stderr = [2]  # the last is the descriptor that reaches the user, also inside `_quiet`
 
 
 def version(package: str) -> str | None:
@@ -96,7 +96,16 @@ def _verbose() -> bool:
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
+def starting_vllm() -> Iterator[None]:
+    """On a CPU, vLLM sets LD_PRELOAD for workers that we do not have. Graders must not get it."""
+    preload = os.environ.get("LD_PRELOAD", "")
+    with _quiet():
+        yield
+    os.environ["LD_PRELOAD"] = preload
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
     """Hold back what a library prints as it starts, its C++ included. Show it if that fails."""
     if _verbose():
         yield

@@ -26,7 +26,8 @@ def test_vllm_accepts_the_gpu_settings(tiny, device, monkeypatch):
     monkeypatch.setattr(
         "vllm.config.model.is_cumem_allocator_available", lambda: True, raising=False
     )
-    built = EngineArgs(**settings).create_engine_config()
+    with process.starting_vllm():
+        built = EngineArgs(**settings).create_engine_config()
 
     model, cache = built.model_config, built.cache_config
     assert (model.dtype, model.head_dtype) == (torch.bfloat16, torch.float32)

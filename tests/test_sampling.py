@@ -1,5 +1,6 @@
 """Episodes through the real vLLM. To make a random model say something, we limit its tokens."""
 
+import os
 import random
 import threading
 from dataclasses import replace
@@ -166,6 +167,11 @@ def test_a_cache_too_small_for_every_episode_changes_no_reply(tiny, monkeypatch)
     monkeypatch.setattr(memory, "cache_bytes", lambda *_: 8 * 32 * 1024)  # 8 blocks of 32 tokens
     cramped = episodes_of(sampler_for(cfg), cfg, topics(2))
     assert [e.tokens for e in cramped] == [e.tokens for e in roomy]
+
+
+def test_starting_vllm_leaves_no_library_preloaded_for_graders(tiny):
+    sampler_for(config(tiny))
+    assert "libgomp" not in os.environ["LD_PRELOAD"]
 
 
 def test_a_prefill_is_prompt_for_the_loss_and_reply_for_the_reward(tiny):
