@@ -80,4 +80,7 @@ def matmul_rate(device: torch.device) -> float:
     """The best FLOP/s that large square matrix products reach, in the training dtype."""
     size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (1024, torch.float32)
     matrix = torch.randn(size, size, device=device, dtype=dtype)
-    return 2 * size**3 / min(timed(lambda: matrix @ matrix) for _ in range(50))
+    product = torch.empty_like(matrix)  # a new one each time would count its page faults
+    return (
+        2 * size**3 / min(timed(lambda: torch.mm(matrix, matrix, out=product)) for _ in range(50))
+    )

@@ -1,8 +1,24 @@
 """Write files and folders so that a kill leaves either the old one or the new one."""
 
+import fcntl
 import os
 import shutil
 from pathlib import Path
+
+from plumbing.errors import UserError
+
+
+def lock(folder: Path, writer: str) -> int:
+    """Keep other writers out until the returned descriptor is closed, which a kill does too."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        os.close(descriptor)
+        raise UserError(f"Another {writer} is using {folder}. Choose another --out.") from error
+    except OSError:
+        pass  # some network file systems have no locks
+    return descriptor
 
 
 def partial(path: Path) -> Path:

@@ -1,6 +1,5 @@
 """Write a run's folder, so that a kill at any moment leaves one that resumes."""
 
-import fcntl
 import json
 import math
 import os
@@ -48,7 +47,7 @@ class RunFolder:
             )
         saved = run_format.read_config(self.path)
         if ranks.is_first():
-            os.close(self._lock())
+            os.close(files.lock(self.path, "run"))
         found = run_format.checkpoints(self.path)
         if not found and not (self.path / "model").exists():
             return say(f"{self.path} has no checkpoint yet: starting afresh.")
@@ -78,23 +77,11 @@ class RunFolder:
                 "less often with --save-every (0 saves only the last step)."
             )
 
-    def _lock(self) -> int:
-        """Held until its descriptor is closed, which a kill does too."""
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            os.close(descriptor)
-            raise UserError(f"Another run is using {self.path}. Choose another --out.") from error
-        except OSError:
-            pass  # some network file systems have no locks
-        return descriptor
-
     def open(self) -> None:
         """Record the settings and the source, and forget what happened after the checkpoint."""
         if ranks.is_first():
             self.path.mkdir(parents=True, exist_ok=True)
-            self._held = self._lock()
+            self._held = files.lock(self.path, "run")
             self._remove_leftovers()
             self._write_config()
             self._write_sources()

@@ -1,6 +1,5 @@
 """The folder of results. The same command continues in it, and another never overwrites it."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -57,14 +56,7 @@ def claim(folder: Path, protocol: Mapping[str, Any]) -> int:
     """Record what the folder is for. It is ours until the returned descriptor is closed."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            os.close(descriptor)
-            raise UserError(f"Another eval.py is using {folder}. Choose another --out.") from error
-        except OSError:
-            pass  # some network file systems have no locks
+        descriptor = files.lock(folder, "eval.py")
         write_json(folder / PROTOCOL, protocol)
     except OSError as error:
         raise UserError(f"Cannot use {folder} as --out: {error.strerror}.") from error
