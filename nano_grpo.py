@@ -365,10 +365,11 @@ def compare(groups: Sequence[Group], cfg: Config) -> None:
 
 # ---- 5. Log-probabilities ------------------------------------------------------------------------
 # To make a token more likely we need its log-probability again, this time with a gradient.
-# `padded_logprobs` is the plain way, and `token_logprobs` is what the trainer calls. The tree
-# between them gets the same numbers faster, and can be skipped on a first reading.
+# `padded_logprobs` is the plain way, and `token_logprobs` is what the trainer calls. The code
+# between them gets the same numbers with less time and memory. Skip it on a first reading.
 #
-# Shapes: E episodes, T positions, N tokens that the model chose, V tokens in the vocabulary.
+# Shapes: E episodes, T positions, N tokens that the model chose, V tokens in the vocabulary,
+# and H numbers in a hidden state, from which the model's last layer, its *head*, makes V logits.
 
 
 def padded(rows: Sequence[Any], device: torch.device, dtype: type = np.float32) -> Tensor:
@@ -379,12 +380,16 @@ def padded(rows: Sequence[Any], device: torch.device, dtype: type = np.float32) 
     return torch.from_numpy(table).to(device)
 
 
-def read_logits(logits: Tensor, chosen: Tensor, temperature: float) -> Tensor:
+def read_logits(
+    logits: Tensor, chosen: Tensor, temperature: float, with_entropy: bool = True
+) -> Tensor:
     """Each chosen token's log-probability, and the entropy there. (N, V), (N,) -> (N, 2)."""
     logits = logits.float() if temperature == 1 else logits.float() / temperature
     logprobs = logits.log_softmax(dim=1)
-    entropy = -(logprobs.exp() * logprobs).sum(dim=1, keepdim=True)
-    return torch.cat([logprobs.gather(1, chosen[:, None]), entropy], dim=1)
+    logp = logprobs.gather(1, chosen[:, None])[:, 0]
+    # The entropy, -sum(p * log p), is how unsure the model is there: 0 once it stops exploring.
+    entropy = -(logprobs.exp() * logprobs).sum(dim=1) if with_entropy else torch.zeros_like(logp)
+    return torch.stack([logp, entropy], dim=1)
 
 
 def padded_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: Config) -> Tensor:
@@ -445,6 +450,35 @@ def tree_attention(
     return torch.cat(outputs, dim=1), None
 
 
+class ChunkedHead(torch.autograd.Function):
+    """`read_logits` of the logits `hidden @ head.T`, which are (N, H) @ (H, V). -> (N, 2)."""
+
+    # Logits are the largest tensor in training: 8,192 tokens x 151,936 x 4 bytes is 5 GB. So we
+    # make them a chunk at a time and keep none, and the backward pass makes them again.
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, chosen: Tensor, temperature: float) -> Any:
+        ctx.save_for_backward(hidden, head, chosen)
+        ctx.temperature, ctx.size = temperature, memory.head_chunk(hidden.is_cuda)
+        chunks = zip(hidden.split(ctx.size), chosen.split(ctx.size))
+        return torch.cat([read_logits(h @ head.T, tokens, temperature) for h, tokens in chunks])
+
+    @staticmethod
+    def backward(ctx: Any, d_values: Tensor) -> Any:  # d_x is the loss's gradient at x
+        hidden, head, chosen = ctx.saved_tensors
+        with_entropy = bool(d_values[:, 1].any())  # its gradient is costly, and few losses use it
+        d_hidden, d_head = [], torch.zeros_like(head) if ctx.needs_input_grad[1] else None
+        for h, tokens, d in zip(*(x.split(ctx.size) for x in (hidden, chosen, d_values))):
+            logits = (h @ head.T).requires_grad_()
+            with torch.enable_grad():
+                values = read_logits(logits, tokens, ctx.temperature, with_entropy)
+            (d_logits,) = torch.autograd.grad(values, logits, d)
+            d_hidden.append(d_logits @ head)
+            if d_head is not None:
+                d_head.addmm_(d_logits.T, h)
+        return torch.cat(d_hidden), d_head, None, None
+
+
 def tree_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: Config) -> Tensor:
     """The same as `padded_logprobs`, with each node passing through the model once."""
     nodes, paths, branches = prefix_tree([e.tokens for e in episodes])
@@ -458,20 +492,10 @@ def tree_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: Co
         tokens[None], position_ids=positions[None], tree=tree, use_cache=False
     )
     hidden = output.last_hidden_state[0, parents[targets]]  # a token is predicted at its parent
-
-    # Logits are the largest tensor in training: 8,192 tokens x 151,936 x 4 bytes is 5 GB. So we
-    # make them a chunk at a time and keep none; `checkpoint` makes them again for the backward.
-    head = model.get_output_embeddings().weight  # (V, hidden size)
+    head = model.get_output_embeddings().weight  # (V, H)
     if cfg.fp32_head:
         hidden, head = hidden.float(), head.float()
-
-    def read_chunk(hidden: Tensor, chosen: Tensor) -> Tensor:
-        return read_logits(hidden @ head.T, chosen, cfg.temperature)
-
-    size = memory.head_chunk(model.device.type == "cuda")
-    chunks = zip(hidden.split(size), tokens[targets].split(size))
-    values = [checkpoint(read_chunk, *chunk, use_reentrant=False) for chunk in chunks]
-    return torch.cat(values)[repeats]
+    return ChunkedHead.apply(hidden, head, tokens[targets], cfg.temperature)[repeats]
 
 
 def token_logprobs(model: Any, episodes: Sequence[Episode], cfg: Config) -> tuple[Tensor, ...]:
@@ -555,7 +579,11 @@ def load_model(cfg: Config, device: torch.device) -> Any:
 def deepspeed_settings(cfg: Config, device: torch.device) -> dict[str, Any]:
     """ZeRO-2: each rank holds the whole model, and a share of the gradient and of Adam's state."""
     return {
-        "zero_optimization": {"stage": 2, "reduce_bucket_size": memory.BUCKET[device.type]},
+        "zero_optimization": {
+            "stage": 2,
+            "reduce_bucket_size": memory.BUCKET[device.type],
+            "reduce_scatter": False,  # the same exchange, without two more copies of the gradient
+        },
         # bfloat16 has 8 bits of precision, too few to add small things to large ones. Gradients
         # are summed in float32, and the optimizer updates a float32 copy of the weights.
         "bf16": {"enabled": memory.dtype_name(cfg, device.type == "cuda") == "bfloat16"},
@@ -621,6 +649,23 @@ class Trainer:
         with self.wrapped.disable_adapter() if cfg.lora_rank else nullcontext():
             return token_logprobs(self.reference or self.model, episodes, cfg)[0]
 
+    def backward(self, batch: Sequence[Episode], fixed: dict[str, Tensor], cfg: Config) -> Any:
+        """Add a micro-batch's gradient to the engine's. Returns the loss's sums for the log."""
+        # `fixed` keeps what does not change from one of a step's updates to the next.
+        if cfg.kl_coef and "ref" not in fixed:
+            fixed["ref"] = self.reference_logprobs(batch, cfg)
+        logp, entropy = token_logprobs(self.model, batch, cfg)
+        old = fixed.setdefault("old", logp.detach())  # the first update's: no extra pass for it
+        ref = fixed.get("ref", logp.detach())  # with no reference, the KL is 0
+        sampled = padded([e.logprobs for e in batch], logp.device)
+        advantages = padded([[e.advantage] for e in batch], logp.device)
+        weights = padded([e.weight * np.array(e.mask) for e in batch], logp.device)
+
+        loss, sums = grpo_loss(logp, entropy, old, sampled, ref, advantages, weights, cfg)
+        # ZeRO takes the mean of the ranks' gradients, and our weights call for their sum.
+        self.engine.backward(loss * ranks.count(), scale_wrt_gas=False)
+        return sums
+
     def update(self, groups: Sequence[Group], cfg: Config, lr: float) -> dict[str, float]:
         """Learn from one step's groups. Every rank is given them all, and takes a share."""
         if cfg.tied == "skip" and not cfg.kl_coef:
@@ -633,27 +678,11 @@ class Trainer:
         batches += [[blank]] * (max(ranks.gather(len(batches))) - len(batches))
 
         self.engine.optimizer.param_groups[0]["lr"] = lr
-        device, totals, norms = self.model.device, Counter[str](), []
-        old: dict[int, Tensor] = {}  # by micro-batch, kept from the first update
-        ref: dict[int, Tensor] = {}
+        fixed: list[dict[str, Tensor]] = [{} for _ in batches]
+        totals, norms = Counter[str](), []
         # With nothing to learn on any rank we take no step, or Adam's momentum would move weights.
         for _ in range(cfg.updates_per_step if batches else 0):
-            sums = []
-            for i, batch in enumerate(batches):
-                if cfg.kl_coef and i not in ref:
-                    ref[i] = self.reference_logprobs(batch, cfg)
-                logp, entropy = token_logprobs(self.model, batch, cfg)
-                old.setdefault(i, logp.detach())  # the first update's logp: no extra pass for it
-                sampled = padded([e.logprobs for e in batch], device)
-                advantages = padded([[e.advantage] for e in batch], device)
-                weights = padded([e.weight * np.array(e.mask) for e in batch], device)
-                reference = ref.get(i, logp.detach())  # with none, the KL is 0
-                loss, batch_sums = grpo_loss(
-                    logp, entropy, old[i], sampled, reference, advantages, weights, cfg
-                )
-                # ZeRO takes the mean of the ranks' gradients, and our weights call for their sum.
-                self.engine.backward(loss * ranks.count(), scale_wrt_gas=False)
-                sums.append(batch_sums)
+            sums = [self.backward(batch, fixed[i], cfg) for i, batch in enumerate(batches)]
             totals.update(ranks.total(sums))
             check_gap(totals["logprob_gap"] / totals["tokens"])
             self.engine.step()  # changes nothing if the gradient is not finite

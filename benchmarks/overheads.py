@@ -39,10 +39,7 @@ def python_work() -> None:
         grpo.compare(groups, grpo.Config())
         trainer.update(groups, grpo.Config(), 0.0)
 
-    with (
-        patch.object(grpo, "checkpoint", lambda _, hidden, *a, **k: hidden.expand(-1, 2)),
-        patch.object(memory, "head_chunk", lambda on_gpu: 1024),
-    ):
+    with patch.object(grpo.ChunkedHead, "apply", lambda hidden, *_: hidden.expand(-1, 2)):
         seconds = [measure.timed(step) for _ in range(9)]
     print(
         f"Python work for 64 episodes of 1,200 tokens: {statistics.median(seconds) * 1e3:.0f} ms "

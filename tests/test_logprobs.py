@@ -64,6 +64,27 @@ def test_the_head_makes_only_a_chunk_of_logits_at_a_time(pair, monkeypatch):
     assert len(sizes) == 6  # made again for the backward pass, so none were kept
 
 
+@pytest.mark.parametrize("used", [[1, 0], [0, 1], [1, 1]], ids=["logp", "entropy", "both"])
+@pytest.mark.parametrize("frozen", [False, True], ids=["trained head", "frozen head"])
+def test_the_chunked_head_has_the_gradient_of_the_whole_logits(monkeypatch, used, frozen):
+    monkeypatch.setattr(memory, "head_chunk", lambda on_gpu: 4)
+    torch.manual_seed(0)
+    hidden, head = (
+        torch.randn(10, 8).requires_grad_(),
+        torch.randn(30, 8).requires_grad_(not frozen),
+    )
+    chosen, factors = torch.randint(30, (10,)), torch.randn(10, 2) * torch.tensor(used)
+    factors[:4, 1] = 0  # the entropy counts even if the first chunk does not use it
+    ours = grpo.ChunkedHead.apply(hidden, head, chosen, 0.7)
+    exact = torch.distributions.Categorical(logits=hidden @ head.T / 0.7)
+    expected = torch.stack([exact.log_prob(chosen), exact.entropy()], dim=1)
+    torch.testing.assert_close(ours, expected)
+    inputs = [hidden] if frozen else [hidden, head]
+    torch.testing.assert_close(
+        *(torch.autograd.grad(values, inputs, factors) for values in (ours, expected))
+    )
+
+
 def test_each_distinct_token_is_one_node():
     nodes, paths, branches = grpo.prefix_tree([[5, 6, 7], [5, 6, 8, 9], [5, 6], [6, 6]])
     assert [path.tolist() for path in paths] == [[0, 1, 2], [0, 1, 3, 4], [0, 1], [5, 6]]

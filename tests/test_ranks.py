@@ -27,6 +27,7 @@ CASES = {  # each group's rewards; the ranks take groups in turn
     "uneven loads": ([[1, 0, 0, 1], [0, 1, 0, 0], [2, 0, 1, 0]], {"micro_batch_tokens": 20}),
     "one rank with only tied groups": ([[1, 0, 0, 1], [1, 1, 1, 1]], {"kl_coef": 0.0}),
     "one rank with every episode dropped": ([[1, 1, 1, 1], [1, 0, 0, 1]], {"tied": "drop"}),
+    "bfloat16": ([[1, 0, 0, 1], [0, 1, 0, 0], [2, 0, 1, 0]], {"dtype": "bfloat16"}),
     "two updates": ([[1, 0, 0, 1], [0, 1, 0, 0], [2, 0, 1, 0]], {"updates_per_step": 2}),
 }
 RUN = ["--prompts-per-step", 3, "--holdout", 5, "--eval-every", 2, "--save-every", 2, "--lr", 1e-3]
@@ -65,8 +66,9 @@ def test_two_ranks_make_the_update_of_one(updates, tiny, case, monkeypatch):
     expected, metrics = update_of(tiny, case, monkeypatch)
     (first, first_metrics), (second, _) = (results[case] for results in updates)
     assert same_weights(first, second)
-    assert relative_gap(first, expected) < (1e-3 if case == "two updates" else 1e-5)
-    assert first_metrics == pytest.approx(metrics, rel=1e-3, abs=1e-6)
+    assert relative_gap(first, expected) < {"two updates": 1e-3, "bfloat16": 2e-2}.get(case, 1e-5)
+    if case != "bfloat16":  # whose rounding, and so its logprob_gap, depends on a batch's shape
+        assert first_metrics == pytest.approx(metrics, rel=1e-3, abs=1e-6)
 
 
 @pytest.fixture(scope="module")
