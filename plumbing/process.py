@@ -1,5 +1,6 @@
 """Set the process up for vLLM and DeepSpeed, and end it without leaving anything behind."""
 
+import ctypes
 import errno
 import logging
 import os
@@ -133,6 +134,15 @@ def _rank_environment() -> dict[str, str]:
     return defaults
 
 
+def _keep_freed_memory() -> None:
+    """Reuse tensors' memory, as torch does on a GPU. glibc hands each large one back to the kernel,
+    which must then find and zero new pages for the next. The user's own malloc settings win."""
+    if not os.environ.keys() & {"MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"}:
+        libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4  # as numbered in malloc.h
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
+
+
 def start() -> "torch.device":
     """Choose this rank's device and join the other ranks. It must come before vLLM starts."""
     import torch
@@ -146,6 +156,7 @@ def start() -> "torch.device":
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans each new shape for up to a second
     else:
         device = torch.device("cpu")
+        _keep_freed_memory()
 
     import deepspeed
 
