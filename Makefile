@@ -27,6 +27,7 @@ bench: $(READY)
 	.venv/bin/pip install -q trl==1.20.0
 	.venv/bin/python -m benchmarks.overheads
 	.venv/bin/python -m benchmarks.training $(ARGS)
+	.venv/bin/python -m benchmarks.sampling $(ARGS)
 	.venv/bin/python -m benchmarks.step $(ARGS)
 
 gpu-check: $(READY)

@@ -77,10 +77,10 @@ def show(seconds: Mapping[str, Sequence[float]], notes: Mapping[str, str] | None
 
 
 def matmul_rate(device: torch.device) -> float:
-    """The best FLOP/s that large square matrix products reach, in the training dtype."""
-    size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (1024, torch.float32)
+    """The FLOP/s that large square matrix products sustain, in the training dtype."""
+    on_gpu = device.type == "cuda"
+    size, count, dtype = (8192, 200, torch.bfloat16) if on_gpu else (2048, 12, torch.float32)
     matrix = torch.randn(size, size, device=device, dtype=dtype)
-    product = torch.empty_like(matrix)  # a new one each time would count its page faults
-    return (
-        2 * size**3 / min(timed(lambda: torch.mm(matrix, matrix, out=product)) for _ in range(50))
-    )
+    product = matrix @ matrix  # reused: a new one each time would count its page faults
+    seconds = timed(lambda: [torch.mm(matrix, matrix, out=product) for _ in range(count)])
+    return count * 2 * size**3 / seconds

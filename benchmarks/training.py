@@ -16,7 +16,7 @@ import torch
 import tyro
 
 import nano_grpo as grpo
-from benchmarks import measure
+from benchmarks import breakdown, measure
 from benchmarks.episodes import SHAPES, Shape, synthetic_groups
 from benchmarks.padded import padded_update
 from benchmarks.tiny import QWEN_3B
@@ -65,8 +65,8 @@ def unsettle(reference: Any) -> None:
 
 def compare_sides(
     trainer: grpo.Trainer, groups: list[grpo.Group], cfg: grpo.Config, with_trl: bool, repeats: int
-) -> float:
-    """Check that the sides agree, then time them. Returns our median seconds."""
+) -> tuple[float, float]:
+    """Check that the sides agree, then time them. Returns our seconds and the products' rate."""
     sides: dict[str, Callable[[], float]] = {
         "nano-grpo": partial(measure.timed, partial(trainer.update, groups, cfg, 0.0)),
         "padded baseline": partial(measure.timed, partial(padded_update, trainer, groups, cfg)),
@@ -97,17 +97,24 @@ def compare_sides(
     hook.remove()
     if with_trl:
         trl.stopwatch.on_gradient = None
+    # The machine's rate takes its turn too, since it drifts as the times do.
+    sides["rate"] = partial(measure.matmul_rate, trainer.model.device)
     seconds = measure.alternate(sides, repeats)
+    rate = statistics.median(seconds.pop("rate"))
     measure.show(seconds, notes)
-    return statistics.median(seconds["nano-grpo"])
+    return statistics.median(seconds["nano-grpo"]), rate
 
 
-def main(shapes: tuple[str, ...] = tuple(SHAPES), model: str = "", repeats: int = 3) -> None:
+def main(
+    shapes: tuple[str, ...] = tuple(SHAPES),
+    model: str = "",
+    repeats: int = 3,
+    profile: bool = not process.has_gpu(),  # a GPU's trace takes long to read
+) -> None:
     device = process.start()
     on_gpu = device.type == "cuda"
     with_trl = bool(util.find_spec("trl") and (model or not on_gpu))
-    rate = measure.matmul_rate(device)
-    print(f"{measure.hardware()}\nMatrix products: {rate / 1e9:,.0f} GFLOP/s.")
+    print(measure.hardware())
 
     with tempfile.TemporaryDirectory() as scratch:
         model = model or (random_3b(scratch, device) if on_gpu else measure.SMALL_MODEL)
@@ -126,11 +133,13 @@ def main(shapes: tuple[str, ...] = tuple(SHAPES), model: str = "", repeats: int 
             cfg = replace(base, group_size=shape.group_size, kl_coef=shape.kl_coef)
             groups = prepare(trainer, shape, 16 if on_gpu else shape.groups, cfg)
             print(f"\nTraining phase, {name}: {len(groups)} group(s) of {shape}", flush=True)
-            seconds = compare_sides(trainer, groups, cfg, with_trl, repeats)
+            seconds, rate = compare_sides(trainer, groups, cfg, with_trl, repeats)
             useful = useful_flops(trainer.model, groups, cfg) / seconds
-            share = f"{useful / rate:.0%} of the matrix products' rate"
+            share = f"{useful / rate:.0%} of square matrix products' {rate / 1e9:,.0f}"
             share += f", {useful / H100_PEAK:.0%} of an H100's peak" if on_gpu else ""
             print(f"  Useful: {useful / 1e9:,.0f} GFLOP/s, {share}.", flush=True)
+            if profile:
+                breakdown.show(partial(trainer.update, groups, cfg, 0.0))
 
 
 if __name__ == "__main__":
