@@ -64,6 +64,8 @@ class Options:
     dtype: Literal["auto", "bfloat16", "float32"] | None = None  # auto is bfloat16 on a GPU
     gpu_gib: float | None = None  # the GPU memory to plan for
 
+    metrics: tuple[str, ...] = ()  # with --compare: more keys of metrics.jsonl to draw
+
 
 class Examiner:
     """One vLLM engine for all the candidates. It takes each one's weights as it takes a step's."""
@@ -143,7 +145,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         options = tyro.cli(Options, args=argv, prog="eval.py")
         protocol.check_options(options)
         if options.compare:
-            compare(options.compare, options.out)
+            compare(options.compare, options.out, options.metrics)
         else:
             score(options)
 

@@ -147,6 +147,7 @@ def test_new_weights_in_an_old_place_are_scored_afresh(engine, sums, tmp_path, c
         ("--table countdown", "cannot score the task math"),
         ("--run somewhere", "--run does not take --task or --model"),
         ("--compare somewhere", "--compare does not take"),
+        ("--metrics clip_frac", "Add --compare"),
         ("--out sums.jsonl", "Cannot use sums.jsonl as --out"),
     ],
 )

@@ -110,3 +110,14 @@ def test_nothing_to_compare_is_an_error(tmp_path):
         compare([str(tmp_path)], "")
     with pytest.raises(UserError, match="does not exist"):
         compare([str(tmp_path / "typo")], "")
+
+
+def test_more_metrics_get_a_panel_and_a_column_and_an_unknown_one_is_named(tmp_path, drawn):
+    run = make_run(tmp_path / "run")
+    with (tmp_path / "run/metrics.jsonl").open("a") as file:
+        file.write(json.dumps({"step": 5, "clip_frac": 0.25}) + "\n")
+    compare([run], str(tmp_path / "out"), ["clip_frac", "reward"])
+    assert list(drawn)[-2:] == ["KL from the start model", "clip_frac"]
+    assert read_table(tmp_path / "out")["all runs"]["clip_frac mean"] == "0.25"
+    with pytest.raises(UserError, match="Did you mean clip_frac"):
+        compare([run], str(tmp_path / "out"), ["clipfrac"])

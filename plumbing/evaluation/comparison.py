@@ -11,7 +11,7 @@ from plumbing.errors import UserError
 from plumbing.evaluation import figures, output
 from plumbing.evaluation.arms import Run, arms, caveats, read_runs
 from plumbing.evaluation.formats import MISSING, Table, csv_text, markdown
-from plumbing.text import printable, say
+from plumbing.text import choices, printable, say
 
 Series = dict[int, float]  # by step
 Arms = Mapping[str, Sequence[Run]]
@@ -45,7 +45,7 @@ class Measure:
         return [{step: self.scale * one[step] for step in sorted(one)} for one in found if one]
 
 
-def _measures(runs: Sequence[Run]) -> list[Measure]:
+def _measures(runs: Sequence[Run], more: Sequence[str]) -> list[Measure]:
     keys = dict.fromkeys(key for run in runs for row in run.rows for key in row)
     found = [Measure("reward", "Training reward", "Mean reward", ".3f")]
     for name in dict.fromkeys(key.split("/")[1] for key in keys if key.startswith("eval/")):
@@ -57,6 +57,11 @@ def _measures(runs: Sequence[Run]) -> list[Measure]:
     found.append(Measure("reply_tokens", "Reply length", "Tokens per episode", ".1f"))
     found.append(Measure("entropy", "Entropy", "Nats per token", ".3g"))
     found.append(Measure("kl", "KL from the start model", "Nats per token", ".3g"))
+    for metric in more:
+        if metric not in keys:
+            raise UserError(f"None of these runs logged {metric}. {choices(metric, keys)}")
+        if all(metric != measure.metric for measure in found):
+            found.append(Measure(metric, metric, metric, ".3g"))
     return [measure for measure in found if measure.series(runs)]
 
 
@@ -96,7 +101,7 @@ def _draw(by_label: Arms, measures: Sequence[Measure], stem: Path) -> None:
         caption.append(f"Training curves: moving mean of {window} steps.")
     if any(curve.tails for panel in panels for curve in panel.curves.values()):
         caption.append("Dotted: seeds that ran further than the rest.")
-    if measures[-1].metric == "kl" and not all(map(measures[-1].series, by_label.values())):
+    if any(m.metric == "kl" and not all(map(m.series, by_label.values())) for m in measures):
         caption.append("KL is not measured when kl_coef=0.")
     figures.draw(panels, stem, " ".join(caption))
 
@@ -128,9 +133,9 @@ def _tables(by_label: Arms, measures: Sequence[Measure]) -> tuple[Table, Table]:
     return to_read, numbers
 
 
-def compare(paths: Sequence[str], out: str) -> None:
+def compare(paths: Sequence[str], out: str, metrics: Sequence[str] = ()) -> None:
     runs, notes = read_runs(paths)
-    by_label, measures = arms(runs), _measures(runs)
+    by_label, measures = arms(runs), _measures(runs, metrics)
     if not measures:
         raise UserError("These runs logged no reward, evaluation, reply length or KL to compare.")
     notes += caveats(runs, by_label)

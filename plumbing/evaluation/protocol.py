@@ -44,7 +44,10 @@ class Exam:
 
 def check_options(options: Options) -> None:
     given = [f.name for f in fields(options) if getattr(options, f.name) != f.default]
-    decided = {"compare": [name for name in given if name not in ("compare", "out")], **DECIDED_BY}
+    if options.metrics and not options.compare:
+        raise UserError("--metrics chooses what --compare draws. Add --compare, or leave it out.")
+    scoring = [name for name in given if name not in ("compare", "out", "metrics")]
+    decided = {"compare": scoring, **DECIDED_BY}
     for mode, names in decided.items():
         if mode in given and (clash := [flag(name) for name in names if name in given]):
             raise UserError(f"{flag(mode)} does not take {' or '.join(clash)}. Leave that out.")
