@@ -19,6 +19,7 @@ from collections.abc import Sequence
 from plumbing.code_grading import passes_tests
 from plumbing.errors import UserError
 from plumbing.sandbox import Limits, tested_pool
+from plumbing.thinking import after_thinking
 
 __all__ = ["build_prompt", "reward"]
 
@@ -63,13 +64,9 @@ def reward(problem: dict, replies: Sequence[str]) -> dict[str, float]:
 
 def extract_program(reply: str) -> str:
     """The last fenced block after the reasoning, or "" if there is none."""
-    answer = reply.rpartition("</think>")[2]
-    if "<think>" in answer:
-        return ""  # code inside unfinished reasoning is a draft, not an answer
-
     program: list[str] = []
     block: list[str] | None = None  # the lines of the block we are in, if we are in one
-    for line in answer.replace("\r\n", "\n").split("\n"):
+    for line in after_thinking(reply).replace("\r\n", "\n").split("\n"):
         if block is None:
             _, fence, language = line.rpartition(FENCE)
             if fence and line.count(FENCE) == 1 and len(language.split()) <= 1:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 
 from plumbing.math_verifier import equivalent
+from plumbing.thinking import after_thinking
 
 __all__ = ["build_prompt", "reward"]
 
@@ -33,12 +34,6 @@ def reward(problem: dict, replies: Sequence[str]) -> dict[str, float]:
     question = problem.get("problem", "")
     correct = any(equivalent(str(gold), answer, question) for gold in golds if gold is not None)
     return {"correct": float(correct)}
-
-
-def after_thinking(reply: str) -> str:
-    """What follows the last </think>, or nothing if the model is still thinking."""
-    text = reply.rpartition("</think>")[2]
-    return "" if "<think>" in text else text
 
 
 def last_box(text: str) -> str | None:

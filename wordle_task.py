@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from plumbing.errors import UserError
+from plumbing.thinking import after_thinking
 from plumbing.words import is_word
 
 __all__ = ["build_prompt", "reward"]
@@ -118,9 +119,3 @@ def format_score(reply: str) -> float:
         return 0.2 if "<guess>" in after_thinking(reply) else 0.0
     without_tags = reply.replace("<think>", "").replace("</think>", "")
     return 1.0 if GUESS.fullmatch(without_tags.strip()) else 0.8
-
-
-def after_thinking(reply: str) -> str:
-    """What follows the last </think>, or nothing if the model is still thinking."""
-    text = reply.rpartition("</think>")[2]
-    return "" if "<think>" in text else text
