@@ -79,10 +79,11 @@ def extract_program(reply: str) -> str:
 
 
 def read_options(problem: dict) -> dict[str, float]:
-    """The problem's options over the defaults. With `max_tests` 0, any program would be paid."""
+    """The problem's options over the defaults, checked: with no tests, any program would pass."""
     options = {name: problem.get(name, default) for name, default in DEFAULTS.items()}
     for name, value in options.items():
-        number = isinstance(value, int | float) and value > 0
-        if not number or (name in ("sandboxes", "max_tests") and value < 1):
-            raise UserError(f"The code task's `{name}` must be a positive number, not {value!r}.")
+        is_count = name in ("sandboxes", "max_tests")
+        if not (isinstance(value, int | float) and (value >= 1 if is_count else value > 0)):
+            wanted = "a positive number, at least 1" if is_count else "a positive number"
+            raise UserError(f"The code task's `{name}` must be {wanted}, not {value!r}.")
     return options

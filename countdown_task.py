@@ -2,6 +2,7 @@
 
 Problems have `nums` and `target`. The reward is `format` (0, 0.5 or 1) plus `correct` (0 or 1).
 The format part gives a base model something to climb before it ever finds a right answer.
+An answer counts only inside well-formed tags.
 """
 
 import ast

@@ -7,7 +7,8 @@
 
 Episodes are played by the trainer's own sampler and graded by the task's own reward, so a score
 here means what it means in training. A *candidate* is a model to score, and an *exam* is a set of
-problems with a way to sample them. docs/evaluation.md is the manual.
+problems with a way to sample them. Each problem's result is a *row*. Rows are made and saved in
+*rounds*, so that a stopped command can continue. docs/evaluation.md is the manual.
 """
 
 from collections.abc import Sequence
@@ -50,7 +51,7 @@ class Options:
     temperature: float | None = None  # 0 is greedy
     top_p: float = 1.0  # sample from the likeliest tokens that add up to this probability
     greedy: bool = False  # also score one greedy episode of each problem
-    pass_at: tuple[int, ...] = ()  # each k to report pass@k for; by default --samples
+    pass_at: tuple[int, ...] = ()  # report the chance that k tries include a right one, for each k
     where: tuple[str, ...] = ()  # keep problems by their columns: level=4,5 or 'level>=3'
     limit: int = 0  # then keep only this many first problems of each set; 0 is all
     by: tuple[str, ...] = ()  # also report each combination of these columns' values
@@ -108,24 +109,25 @@ class Examiner:
 def score(options: Options) -> None:
     # Whatever can be refused is refused before any weights load.
     base = protocol.base_settings(Config, options)
-    entrants = candidates.find(options.run, base.model)
-    base = protocol.within_context(replace(base, model=entrants[0].weights))
+    all_candidates = candidates.find(options.run, base.model)
+    base = protocol.within_context(replace(base, model=all_candidates[0].weights))
     table_tokens = published.TABLES[options.table].max_tokens if options.table else None
     cfg = protocol.with_flags(base, options, table_tokens)
     task = runs.load_task(cfg, options.run)
-    chat = Chat(candidates.tokenizer(entrants[0]), cfg.thinking)
+    chat = Chat(candidates.tokenizer(all_candidates[0]), cfg.thinking)
+    # What training saw and held out, worked out only if needed, with the run's own settings.
     split = partial(runs.split, base, options.run, Chat(chat.tokenizer, base.thinking).encode)
     chosen, notes = exams.choose(options, cfg, task, chat.encode, split)
-    models.model_folder(cfg.model)
+    models.model_folder(cfg.model)  # download the weights, or say that there are none
 
-    with closing(Results(options, cfg, task, chosen, entrants)) as results:
+    with closing(Results(options, cfg, task, chosen, all_candidates)) as results:
         rounds = [
             (candidate, exam, positions)
-            for candidate in entrants
+            for candidate in all_candidates
             for exam in chosen
             for positions in results.rounds_left(candidate, exam)
         ]
-        total = len(entrants) * sum(len(exam.problems) for exam in chosen)
+        total = len(all_candidates) * sum(len(exam.problems) for exam in chosen)
         done = total - sum(len(positions) for _, _, positions in rounds)
         say("\n".join([*notes, f"Writing to {results.folder}: {done:,} of {total:,} rows are in."]))
         if rounds:
@@ -137,7 +139,7 @@ def score(options: Options) -> None:
                 bar.update(len(positions))
                 if bar.disable:  # a log file gets a line a round
                     say(f"{candidate.name}, {exam.name}: {positions.stop} of {len(exam.problems)}")
-        summary.report(options, results, chosen, entrants, notes)
+        summary.report(options, results, chosen, all_candidates, notes)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

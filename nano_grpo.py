@@ -20,8 +20,8 @@ of it; the *reference* is the model we started from. Under torchrun each GPU's p
 We depart from the paper twice. The loss is averaged over tokens, not over episodes first. And it
 corrects for the rounding that separates the sampler from the policy.
 
-Read `run`, at the end, first. Then sections 3, 4 and 6, which are GRPO itself. Config is for
-looking things up: each term in it is explained where it is used.
+Read `run`, at the end, first. Then sections 3, 4 and 6, which are GRPO itself. Config is only
+for looking things up: the later sections explain its terms.
 """
 
 import random
@@ -48,7 +48,6 @@ from plumbing.problems import Problem
 from plumbing.report import Report
 from plumbing.run_folder import RunFolder
 from plumbing.tasks import Message, Task
-from plumbing.text import say
 from plumbing.workers import Workers
 
 # ---- 1. Config -----------------------------------------------------------------------------------
@@ -97,11 +96,13 @@ class Config:
     adam_eps: float = 1e-8  # AdamW's epsilon
     weight_decay: float = 0.0  # AdamW's weight decay
     max_grad_norm: float = 1.0  # larger gradients are scaled down to this; 0 turns it off
-    lora_rank: int = 0  # train adapters of this rank; 0 trains every weight
-    lora_alpha: float = 64.0  # adapters are scaled by alpha / rank
+    lora_rank: int = 0  # train LoRA adapters of this width; 0 trains every weight
+    lora_alpha: float = 64.0  # adapters are scaled by this over their width
 
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"  # bfloat16 on a GPU, else float32
-    fp32_head: bool = False  # compute logits in float32, in both the sampler and the policy
+    fp32_head: bool = (
+        False  # compute logits in float32, which narrows the sampler's gap to the policy
+    )
     micro_batch_tokens: int = 8192  # tokens in one backward pass; changes memory, not the update
     gradient_checkpointing: bool = True  # recompute activations: much less memory, a third slower
     gpu_gib: float | None = None  # the GPU memory to plan for; by default the card's
@@ -224,9 +225,9 @@ class Sampler:
     def sample(
         self, problems: Sequence[Problem], cfg: Config, label: str, top_p: float = 1.0
     ) -> list[Group]:
-        """A graded group for each problem. Each rank plays a share, and all return them all."""
-        decoder = self.llm.llm_engine
-        if decoder.is_sleeping():
+        """A graded group for each problem. `label`, such as "step 3", decides the seeds."""
+        server = self.llm.llm_engine
+        if server.is_sleeping():
             raise RuntimeError("The sampler is asleep and has no weights: sync before sampling.")
         playing: dict[str, Episode] = {}
 
@@ -235,10 +236,10 @@ class Sampler:
             episode = playing[name]
             seed = random.Random(f"{cfg.seed} {label} {name} {len(episode.replies)}")
             params = self.params(cfg, seed.getrandbits(63), top_p)
-            decoder.add_request(name, {"prompt_token_ids": list(episode.tokens)}, params)
+            server.add_request(name, {"prompt_token_ids": list(episode.tokens)}, params)
 
         groups = {}
-        for p in ranks.share(range(len(problems))):
+        for p in ranks.share(range(len(problems))):  # each rank plays a share, and returns them all
             messages = self.task.build_prompt(problems[p], [])
             prompt = self.chat.encode(messages)
             groups[p] = [
@@ -249,14 +250,14 @@ class Sampler:
                 playing[f"{p}.{g}"] = episode
                 request_reply(f"{p}.{g}")
 
-        # Each decoder.step() adds a token to every unfinished reply. A finished one goes to a
+        # Each server.step() adds a token to every unfinished reply. A finished one goes to a
         # thread at once, so neither grading nor the next turn waits for the slowest reply.
         with Workers(episodes=len(playing)) as workers:
-            while decoder.has_unfinished_requests() or workers.busy:
-                for output in decoder.step() if decoder.has_unfinished_requests() else []:
+            while server.has_unfinished_requests() or workers.busy:
+                for output in server.step() if server.has_unfinished_requests() else []:
                     name = output.request_id
                     workers.submit(name, self.end_turn, playing[name], output.outputs[0], cfg)
-                for name in workers.continuing(wait=not decoder.has_unfinished_requests()):
+                for name in workers.continuing(wait=not server.has_unfinished_requests()):
                     request_reply(name)
 
         groups = {p: group for share in ranks.gather(groups) for p, group in share.items()}
@@ -298,7 +299,8 @@ class Sampler:
             episode.truncated = True
 
         episode.parts = self.task.reward(episode.problem, episode.replies)
-        episode.reward = sum(value for part, value in episode.parts.items() if part[0] != "_")
+        paid = (value for part, value in episode.parts.items() if part[0] != "_")
+        episode.reward = sum(paid)  # a part named like "_turns" is only logged
         return False
 
 
@@ -306,9 +308,9 @@ class Sampler:
 
 
 def group_advantages(rewards: Tensor, kept: Tensor, scale: bool) -> Tensor:
-    """Score each episode against the kept episodes of its group. (P, G) -> (P, G)."""
-    # A reward of 1 is news on a hard problem and routine on an easy one. PPO trains a second
-    # network to tell which. GRPO asks the other attempts at the same problem:
+    """Score each episode against its group, less any that are not `kept`. (P, G) -> (P, G)."""
+    # A reward of 1 is news on a hard problem and routine on an easy one. PPO, GRPO's predecessor,
+    # trains a second network to tell which. GRPO asks the other attempts at the same problem:
     #
     #     A = (r - mean(r)) / std(r)        [1, 0, 0, 0] -> [1.73, -0.58, -0.58, -0.58]
     count = kept.sum(dim=1, keepdim=True).clamp(min=1)  # (P, 1)
@@ -419,7 +421,7 @@ def prefix_tree(sequences: Sequence[list[int]]) -> tuple[Tensor, list[np.ndarray
     """The nodes' tokens, positions and parents, (3, nodes); each path; each branch's size."""
     nodes, paths, branches = [], [], list[int]()
     path = np.arange(0)
-    # They arrive sorted, so each shares no more with any earlier one than with the one just before.
+    # Each shares only with the one before it. Any order is right, and a sorted one shares the most.
     for previous, sequence in pairwise([[], *sequences]):
         shared = shared_length(previous, sequence)
         positions = np.arange(shared, len(sequence))
@@ -433,10 +435,10 @@ def prefix_tree(sequences: Sequence[list[int]]) -> tuple[Tensor, list[np.ndarray
 def tree_attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, _: None, *, tree: Any, scaling: float, **rest: Any
 ) -> tuple[Tensor, None]:
-    """Only attention mixes tokens: a branch attends to its path. q, k, v: (1, heads, nodes, D)."""
+    """Only attention mixes tokens: a branch attends to its path. q, k, v have nodes in dim 2."""
     from torch.nn.attention.bias import causal_lower_right
 
-    path_nodes, lengths, branches = tree
+    path_nodes, lengths, branches = tree  # the paths end to end, each one's length and its branch's
 
     def along_paths(x: Tensor) -> Any:  # F.embedding is x[path_nodes], with a quicker backward
         rows = F.embedding(path_nodes, x[0].transpose(0, 1).flatten(1))
@@ -480,12 +482,12 @@ class ChunkedHead(torch.autograd.Function):
 
 
 def tree_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: Config) -> Tensor:
-    """The same as `padded_logprobs`, with each node passing through the model once."""
+    """`padded_logprobs`, with each node passing through the model once, and `cfg.fp32_head`."""
     nodes, paths, branches = prefix_tree([e.tokens for e in episodes])
     tokens, positions, parents = nodes.to(model.device)
-    # The nodes whose log-probability we want. One that episodes share is read once.
-    targets, repeats = padded(paths, model.device, int)[mask].unique(return_inverse=True)
-    paths = [path for path, size in zip(paths, branches) if size]  # a repeat has no branch
+    # The nodes whose log-probability we want. One that episodes share is read once, then `spread`.
+    targets, spread = padded(paths, model.device, int)[mask].unique(return_inverse=True)
+    paths = [path for path, size in zip(paths, branches) if size]  # a duplicate has no branch
     path_nodes = torch.from_numpy(np.concatenate(paths)).to(model.device)
     tree = path_nodes, [len(path) for path in paths], [size for size in branches if size]
     output = model.get_decoder()(
@@ -495,7 +497,7 @@ def tree_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: Co
     head = model.get_output_embeddings().weight  # (V, H)
     if cfg.fp32_head:
         hidden, head = hidden.float(), head.float()
-    return ChunkedHead.apply(hidden, head, tokens[targets], cfg.temperature)[repeats]
+    return ChunkedHead.apply(hidden, head, tokens[targets], cfg.temperature)[spread]
 
 
 def token_logprobs(model: Any, episodes: Sequence[Episode], cfg: Config) -> tuple[Tensor, ...]:
@@ -534,6 +536,7 @@ def grpo_loss(
     # that, but can only be trusted near 1, and each loss limits it in its own way.
     ratio = (logp - old).exp()
     if cfg.loss == "clip":  # PPO: a token that has moved far enough gets no more gradient
+        #     objective = min(ratio * A, clip(ratio, 1 - low, 1 + high) * A)
         clipped = ratio.clamp(1 - cfg.clip_low, 1 + cfg.clip_high)
         objective = torch.minimum(ratio * advantages, clipped * advantages)
         limited = clipped * advantages < ratio * advantages
@@ -550,9 +553,10 @@ def grpo_loss(
     # divergence, which we estimate at each token as
     #
     #     kl = exp(d) - d - 1,   d = ref - logp        (never negative, and 0 where they agree)
-    d = (ref - logp).clamp(max=10)
+    d = (ref - logp).clamp(max=10)  # past that, one token's exp(d) would swamp the whole gradient
     kl = d.exp() - d - 1
 
+    # The optimizer minimizes, so the objective enters with a minus, and `weights` take the mean.
     # Adding a term? A tied group has A = 0, so with no KL it has no gradient and `update` skips it.
     # For a term that should reach those groups too, such as an entropy bonus, pass --tied train.
     loss = (weights * (cfg.kl_coef * kl - objective)).sum()
@@ -584,12 +588,12 @@ def deepspeed_settings(cfg: Config, device: torch.device) -> dict[str, Any]:
             "reduce_bucket_size": memory.BUCKET[device.type],
             "reduce_scatter": False,  # the same exchange, without two more copies of the gradient
         },
-        # bfloat16 has 8 bits of precision, too few to add small things to large ones. Gradients
-        # are summed in float32, and the optimizer updates a float32 copy of the weights.
+        # bfloat16 has 8 bits of precision, too few to add small things to large ones. So
+        # micro-batches are summed in float32, and Adam updates a float32 copy of the weights.
         "bf16": {"enabled": memory.dtype_name(cfg, device.type == "cuda") == "bfloat16"},
         "data_types": {"grad_accum_dtype": "fp32"},
         "gradient_clipping": cfg.max_grad_norm,
-        "managed_gradient_accumulation": False,  # any number of backward passes, then one step
+        "managed_gradient_accumulation": False,  # any number of backward passes, then an update
         "train_micro_batch_size_per_gpu": 1,  # required, and unused
         "zero_allow_untested_optimizer": True,
     }
@@ -626,8 +630,8 @@ class Trainer:
             if cfg.gradient_checkpointing and isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         if cfg.lora_rank:
-            # LoRA freezes each linear layer's W and learns two thin matrices: W + scale * B @ A.
-            # peft puts them into `model` itself, and `wrapped` is the handle that turns them off.
+            # LoRA freezes each linear layer's W and learns a thin *adapter*: W + scale * B @ A.
+            # peft puts these into `model` itself, and `wrapped` is the handle that turns them off.
             from peft import LoraConfig, get_peft_model
 
             torch.manual_seed(cfg.seed)
@@ -651,18 +655,18 @@ class Trainer:
 
     def backward(self, batch: Sequence[Episode], fixed: dict[str, Tensor], cfg: Config) -> Any:
         """Add a micro-batch's gradient to the engine's. Returns the loss's sums for the log."""
-        # `fixed` keeps what does not change from one of a step's updates to the next.
+        # `fixed` carries this micro-batch's `old` and `ref` from a step's first update to the rest.
         if cfg.kl_coef and "ref" not in fixed:
             fixed["ref"] = self.reference_logprobs(batch, cfg)
         logp, entropy = token_logprobs(self.model, batch, cfg)
         old = fixed.setdefault("old", logp.detach())  # the first update's: no extra pass for it
         ref = fixed.get("ref", logp.detach())  # with no reference, the KL is 0
-        sampled = padded([e.logprobs for e in batch], logp.device)
-        advantages = padded([[e.advantage] for e in batch], logp.device)
-        weights = padded([e.weight * np.array(e.mask) for e in batch], logp.device)
+        sampled = padded([e.logprobs for e in batch], logp.device)  # (E, T)
+        advantages = padded([[e.advantage] for e in batch], logp.device)  # (E, 1)
+        weights = padded([e.weight * np.array(e.mask) for e in batch], logp.device)  # (E, T)
 
         loss, sums = grpo_loss(logp, entropy, old, sampled, ref, advantages, weights, cfg)
-        # ZeRO takes the mean of the ranks' gradients, and our weights call for their sum.
+        # Our weights call for a plain sum, and DeepSpeed would average over ranks and passes.
         self.engine.backward(loss * ranks.count(), scale_wrt_gas=False)
         return sums
 
@@ -680,7 +684,7 @@ class Trainer:
         self.engine.optimizer.param_groups[0]["lr"] = lr
         fixed: list[dict[str, Tensor]] = [{} for _ in batches]
         totals, norms = Counter[str](), []
-        # With nothing to learn on any rank we take no step, or Adam's momentum would move weights.
+        # With nothing to learn on any rank we make no update: Adam's momentum would move weights.
         for _ in range(cfg.updates_per_step if batches else 0):
             sums = [self.backward(batch, fixed[i], cfg) for i, batch in enumerate(batches)]
             totals.update(ranks.total(sums))
@@ -793,8 +797,7 @@ def run(cfg: Config) -> None:
     if cfg.dry_run:
         return describe(cfg, chat.tokenizer.decode(data.example))
     folder = RunFolder(cfg, data.fingerprint, sources=[Path(__file__), task.path])
-    if models.attention(cfg.model) != "tree":
-        say("The prefix tree does not serve this model: using the slower padded forward pass.")
+    models.say_if_padded(cfg.model)
 
     device = process.start()
     sampler = Sampler(task, chat, vllm_settings(cfg, device))
@@ -816,7 +819,7 @@ def run(cfg: Config) -> None:
                 groups = sampler.sample(data.draw(step), cfg, label=f"step {step}")
             compare(groups, cfg)
             with report.timed("sync"):
-                sampler.llm.sleep(level=2)
+                sampler.llm.sleep(level=2)  # hand the GPU to the trainer
             with report.timed("train"):
                 metrics = trainer.update(groups, cfg, learning_rate(step, cfg))
             with report.timed("sync"):

@@ -10,6 +10,7 @@ from typing import Any
 
 from plumbing import process
 from plumbing.errors import UserError
+from plumbing.text import say
 
 # The model types whose prefix tree the tests compare with the stock forward pass. Each has plain
 # causal attention, takes its positions from position_ids, and does nothing to its logits.
@@ -95,6 +96,11 @@ def attention(model: str) -> str | None:
     if tree_serves(config):
         return "tree"
     return "eager" if getattr(config, "attn_logit_softcapping", None) else None
+
+
+def say_if_padded(model: str) -> None:
+    if not tree_serves(model_config(model)):
+        say("The prefix tree does not serve this model: using the slower padded forward pass.")
 
 
 def special_tokens(tokenizer: Any) -> set[int]:
