@@ -97,12 +97,18 @@ def compare_sides(
     hook.remove()
     if with_trl:
         trl.stopwatch.on_gradient = None
-    # The machine's rate takes its turn too, since it drifts as the times do.
-    sides["rate"] = partial(measure.matmul_rate, trainer.model.device)
-    seconds = measure.alternate(sides, repeats)
-    rate = statistics.median(seconds.pop("rate"))
+    rates = []
+
+    def then_measure_rate(side: Callable[[], float]) -> float:
+        seconds = side()
+        rates.append(measure.matmul_rate(trainer.model.device))
+        return seconds
+
+    turns = {name: partial(then_measure_rate, side) for name, side in sides.items()}
+    seconds = measure.alternate(turns, repeats)
     measure.show(seconds, notes)
-    return statistics.median(seconds["nano-grpo"]), rate
+    # The best rate: one that was taken while a shared machine was busy would flatter us.
+    return statistics.median(seconds["nano-grpo"]), max(rates)
 
 
 def main(
