@@ -96,9 +96,9 @@ def against_other_settings(
     other, cores = grpo.Sampler(sampler.task, sampler.chat, large_blocks), torch.get_num_threads()
 
     def play(which: grpo.Sampler, threads: int) -> float:
-        torch.set_num_threads(threads)
+        torch._C.set_num_threads(threads)  # vLLM has replaced torch.set_num_threads with a no-op
         seconds = cold(which, which.sample, problems, cfg, "bench")
-        torch.set_num_threads(cores)
+        torch._C.set_num_threads(cores)
         return seconds
 
     engines = {"our settings": sampler, "blocks of 128": other}
