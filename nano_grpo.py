@@ -100,9 +100,7 @@ class Config:
     lora_alpha: float = 64.0  # adapters are scaled by this over their width
 
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"  # bfloat16 on a GPU, else float32
-    fp32_head: bool = (
-        False  # compute logits in float32, which narrows the sampler's gap to the policy
-    )
+    fp32_head: bool = False  # compute logits in float32, so that sampler and policy agree better
     micro_batch_tokens: int = 8192  # tokens in one backward pass; changes memory, not the update
     gradient_checkpointing: bool = True  # recompute activations: much less memory, a third slower
     gpu_gib: float | None = None  # the GPU memory to plan for; by default the card's
@@ -239,12 +237,10 @@ class Sampler:
             server.add_request(name, {"prompt_token_ids": list(episode.tokens)}, params)
 
         groups = {}
-        for p in ranks.share(range(len(problems))):  # each rank plays a share, and returns them all
+        for p in ranks.share(range(len(problems))):  # a rank plays its share, then gets the rest
             messages = self.task.build_prompt(problems[p], [])
-            prompt = self.chat.encode(messages)
-            groups[p] = [
-                Episode(problems[p], prefill=prefill(messages)) for _ in range(cfg.group_size)
-            ]
+            prompt, start = self.chat.encode(messages), prefill(messages)
+            groups[p] = [Episode(problems[p], prefill=start) for _ in range(cfg.group_size)]
             for g, episode in enumerate(groups[p]):
                 episode.extend(prompt)
                 playing[f"{p}.{g}"] = episode
@@ -435,7 +431,7 @@ def prefix_tree(sequences: Sequence[list[int]]) -> tuple[Tensor, list[np.ndarray
 def tree_attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, _: None, *, tree: Any, scaling: float, **rest: Any
 ) -> tuple[Tensor, None]:
-    """Only attention mixes tokens: a branch attends to its path. q, k, v have nodes in dim 2."""
+    """Only attention mixes tokens: a branch attends to its path. q, k, v: (1, _, nodes, _)."""
     from torch.nn.attention.bias import causal_lower_right
 
     path_nodes, lengths, branches = tree  # the paths end to end, each one's length and its branch's
@@ -490,9 +486,8 @@ def tree_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: Co
     paths = [path for path, size in zip(paths, branches) if size]  # a duplicate has no branch
     path_nodes = torch.from_numpy(np.concatenate(paths)).to(model.device)
     tree = path_nodes, [len(path) for path in paths], [size for size in branches if size]
-    output = model.get_decoder()(
-        tokens[None], position_ids=positions[None], tree=tree, use_cache=False
-    )
+    body = model.get_decoder()  # all but the head; `tree` reaches each `tree_attention`
+    output = body(tokens[None], position_ids=positions[None], tree=tree, use_cache=False)
     hidden = output.last_hidden_state[0, parents[targets]]  # a token is predicted at its parent
     head = model.get_output_embeddings().weight  # (V, H)
     if cfg.fp32_head:
