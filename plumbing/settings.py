@@ -80,7 +80,7 @@ def parse(config_class: type, argv: Sequence[str] | None = None) -> Settings:
         if not chosen and not process.has_gpu():
             raise UserError(
                 f"There is no GPU, and {cfg.model} needs one. Run `--recipe countdown-cpu`, "
-                "which takes about 7 minutes on two cores, or choose a small --model."
+                "which takes about 5 minutes on two cores, or choose a small --model."
             )
         if cfg.wandb and not util.find_spec("wandb"):
             raise UserError("--wandb needs Weights & Biases: run `pip install wandb`.")
