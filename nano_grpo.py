@@ -254,7 +254,7 @@ class Sampler:
                     name = output.request_id
                     workers.submit(name, self.end_turn, playing[name], output.outputs[0], cfg)
                 for name in workers.continuing(wait=not server.has_unfinished_requests()):
-                    request_reply(name)
+                    request_reply(name)  # `end_turn` has given this episode another prompt
 
         groups = {p: group for share in ranks.gather(groups) for p, group in share.items()}
         return [groups[p] for p in range(len(problems))]
@@ -312,7 +312,7 @@ def group_advantages(rewards: Tensor, kept: Tensor, scale: bool) -> Tensor:
     count = kept.sum(dim=1, keepdim=True).clamp(min=1)  # (P, 1)
     mean = (rewards * kept).sum(dim=1, keepdim=True) / count
     advantages = (rewards - mean) * kept
-    if scale:  # this boosts nearly unanimous groups, so Dr. GRPO (arXiv:2503.20783) leaves it out
+    if scale:  # a near tie's small std boosts it, so Dr. GRPO (arXiv:2503.20783) leaves this out
         std = (advantages.square().sum(dim=1, keepdim=True) / count).sqrt()
         advantages = advantages / (std + 1e-8)
 
@@ -324,7 +324,7 @@ def group_advantages(rewards: Tensor, kept: Tensor, scale: bool) -> Tensor:
 
 
 def loss_weights(lengths: Tensor, cfg: Config) -> Tensor:
-    """Each token's share of the loss, from the lengths of the episodes. (P, G) -> (P, G)."""
+    """From the episodes' lengths, the share of the loss that one token of each has. (P, G)."""
     # The loss will be a weighted sum over tokens. Deciding the shares now, for the whole step,
     # lets us compute it in pieces (*micro-batches*), on many ranks, and get the same gradient.
     kept = lengths > 0
@@ -420,7 +420,7 @@ def prefix_tree(sequences: Sequence[list[int]]) -> tuple[Tensor, list[np.ndarray
     # Each shares only with the one before it. Any order is right, and a sorted one shares the most.
     for previous, sequence in pairwise([[], *sequences]):
         shared = shared_length(previous, sequence)
-        positions = np.arange(shared, len(sequence))
+        positions = np.arange(shared, len(sequence))  # the parent of position 0 is never read
         path = np.append(path[:shared], sum(branches) + np.arange(len(positions)))
         nodes.append(np.array([sequence[shared:], positions, path[positions - 1]], dtype=int))
         paths.append(path)
@@ -516,7 +516,7 @@ def grpo_loss(
     weights: Tensor,  # (E, T) each token's share of the loss; 0 for prompts and padding
     cfg: Config,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """A micro-batch's part of the loss, and sums over its tokens for the log."""
+    """A micro-batch's part of the loss, and sums that the log divides by their `tokens`."""
     # Zero what does not count before any exp: an overflow times a weight of 0 would be NaN.
     mask = weights > 0
     logp, old, sampled, ref = (x.masked_fill(~mask, 0.0) for x in (logp, old, sampled, ref))
@@ -534,7 +534,7 @@ def grpo_loss(
         #     objective = min(ratio * A, clip(ratio, 1 - low, 1 + high) * A)
         clipped = ratio.clamp(1 - cfg.clip_low, 1 + cfg.clip_high)
         objective = torch.minimum(ratio * advantages, clipped * advantages)
-        limited = clipped * advantages < ratio * advantages
+        limited = clipped * advantages < ratio * advantages  # for the log
     else:  # CISPO (arXiv:2506.13585): every token keeps its gradient, with a capped weight
         objective = ratio.detach().clamp(max=cfg.cispo_cap) * advantages * logp
         limited = ratio > cfg.cispo_cap
@@ -596,7 +596,7 @@ def deepspeed_settings(cfg: Config, device: torch.device) -> dict[str, Any]:
 
 def micro_batches(episodes: Sequence[Episode], budget: int, tree: bool) -> list[list[Episode]]:
     """Cut episodes into batches that each send at most `budget` tokens through the model."""
-    # A padded (E, T) slot costs a whole token without the tree, and only a little with it.
+    # A padded (E, T) slot costs a whole token without the tree. With it, we count an eighth.
     most_slots = 8 * budget if tree else budget
     batches: list[list[Episode]] = []
     nodes = width = 0  # of the last batch
@@ -735,6 +735,7 @@ def sync(model: Any, llm: Any) -> None:
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
     def finish(served: Any) -> list[bool]:
+        # vLLM builds the head as an embedding, the model's last.
         *_, head = (m for m in served.modules() if isinstance(m, VocabParallelEmbedding))
         head.quant_method.process_weights_after_loading(head)  # or a CPU's copy of it goes stale
         # vLLM fuses and repacks some tensors. The others must equal ours, bit for bit.

@@ -40,6 +40,8 @@ def observed_run(flags: list[str], notes: Path) -> None:
     def sample_and_note(*args: Any, **options: Any) -> Any:
         groups = sample(*args, **options)
         seen["awake"].append(used_gib())
+        for group in groups:  # if every group tied, no weight would move for the sync to carry
+            group[0].reward += 0.01
         return groups
 
     def update_and_note(*args: Any) -> Any:
@@ -71,7 +73,7 @@ def checks(flags: list[str], notes: Path) -> list[tuple[bool | None, str]]:
     resumed = run_in_a_new_process([*flags, "--steps", "4", "--resume"], notes)
     rows = run_format.read_metrics(Path(cfg.out))
     gap = max(row["logprob_gap"] for row in rows)
-    moved = any(row["grad_norm"] for row in rows) and not any(r["skipped_updates"] for r in rows)
+    moved = all(row["grad_norm"] and not row["skipped_updates"] for row in rows)
     phases = ", ".join(
         f"{p} {first[-1][f'seconds/{p}']:.1f} s" for p in ("sample", "train", "sync")
     )
@@ -102,10 +104,13 @@ def checks(flags: list[str], notes: Path) -> list[tuple[bool | None, str]]:
 
 
 def main(argv: Sequence[str]) -> None:
+    if {"-h", "--help"} & set(argv):
+        return print(f"{__doc__}\nThey override these: {' '.join(DEFAULTS)}")
     with process.clean_exit(), tempfile.TemporaryDirectory(dir=".") as scratch:
         flags = [*DEFAULTS, *argv]
         found = checks([*flags, "--out", f"{scratch}/run"], Path(scratch, "notes.json"))
-    print(f"\n---- nano-grpo GPU check ----\n{measure.hardware()}\n{' '.join(flags)}")
+    print(f"\n---- nano-grpo GPU check ----\n{measure.hardware()}")
+    print(f"Arguments: {' '.join(argv) or 'none'}")
     for passed, text in found:
         print(f"{ {True: 'ok', False: 'FAILED', None: 'not checked'}[passed]:13}{text}")
     if any(passed is False for passed, _ in found):

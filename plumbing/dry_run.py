@@ -14,6 +14,8 @@ def describe(cfg: Settings, prompt: str) -> None:
     say("\nThe first prompt:\n  | " + prompt.replace("\n", "\n  | "))
 
     needs = memory.estimate(cfg, on_gpu=True)
+    if not process.has_gpu():
+        say("\nThere is no GPU here. This is what a GPU would need, not what the CPU will.")
     say(f"\nEstimated GPU memory on each of {ranks.count()} rank(s), in GiB:")
     for label, size in {
         "trainer at rest": needs.trainer,

@@ -1,5 +1,6 @@
 """Rows of a dataset on the Hugging Face hub, or of a folder laid out like one."""
 
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,7 +60,7 @@ def _downloading(hub_id: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub's clients raise many types, which change with releases
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        cause = textwrap.shorten(str(error), 300) or type(error).__name__
         raise UserError(
             f"Cannot load the dataset {hub_id} ({cause}). "
             f"Check the name and the connection, or {remedy}."

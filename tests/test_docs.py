@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -96,6 +97,11 @@ def test_each_example_task_trains_on_its_csv(tiny, tmp_path, task, data, turns):
     train(*flags, "--group-size", 24, "--out", tmp_path, before=end_replies_soon)
     assert run_format.read_metrics(tmp_path)[1]["grad_norm"] > 0
     assert max(len(e["replies"]) for e in read_lines(tmp_path / "episodes.jsonl")) == turns
+
+
+def test_the_number_task_does_not_read_a_guess_out_of_a_longer_number():
+    guess_in = runpy.run_path(str(EXAMPLES / "number_task.py"))["guess_in"]
+    assert [guess_in(reply) for reply in ("7, or 12.", "1995.", "9" * 5000)] == [12, None, None]
 
 
 @pytest.mark.parametrize(

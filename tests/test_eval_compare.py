@@ -121,3 +121,8 @@ def test_more_metrics_get_a_panel_and_a_column_and_an_unknown_one_is_named(tmp_p
     assert read_table(tmp_path / "out")["all runs"]["clip_frac mean"] == "0.25"
     with pytest.raises(UserError, match="Did you mean clip_frac"):
         compare([run], str(tmp_path / "out"), ["clipfrac"])
+
+
+def test_runs_of_different_tasks_are_noted(tmp_path):
+    runs, _ = read_runs([make_run(tmp_path / task, task=task) for task in ("math", "code")])
+    assert next(caveats(runs, arms(runs))).endswith("may not compare: math, code.")

@@ -123,6 +123,7 @@ def test_a_dry_run_loads_no_weights_and_fits_each_recipe_on_its_card(recipe, tmp
     grpo.run(settings.parse(grpo.Config, flags))
     output = capsys.readouterr().out
     print(recipe, *re.findall(r"peak while.*|Estimated disk.*", output))
+    assert "There is no GPU here" in output
     assert f"That fits a card of {24 if recipe == 'countdown-24gb' else 79} GiB." in output
     assert all(text in output for text in ("2 in holdout", "kl_coef", "<|im_start|>", "disk"))
     assert not out.exists()

@@ -2,7 +2,7 @@ import re
 
 
 def guess_in(reply):
-    numbers = re.findall(r"[0-9]{1,3}", reply)
+    numbers = re.findall(r"\b[0-9]{1,3}\b", reply)
     return int(numbers[-1]) if numbers else None
 
 

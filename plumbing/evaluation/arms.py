@@ -110,6 +110,8 @@ def caveats(runs: Sequence[Run], by_label: dict[str, list[Run]]) -> Iterator[str
         edited = [name for name in names if len({run.source.get(name) for run in runs}) > 1]
         lists = (f"{_source_name(same[0], runs)} in {_paths(same)}" for same in versions)
         yield f"The saved source differs, in {', '.join(edited)}: {'; '.join(lists)}."
+    if len(tasks := dict.fromkeys(str(run.config.get("task")) for run in runs)) > 1:
+        yield f"These runs have different tasks, whose rewards may not compare: {', '.join(tasks)}."
     for run in runs:
         if any(run.path.glob("source/until-step-*")):
             yield f"The source of {run.path} was edited when it resumed."
