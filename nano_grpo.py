@@ -312,7 +312,7 @@ def group_advantages(rewards: Tensor, kept: Tensor, scale: bool) -> Tensor:
     count = kept.sum(dim=1, keepdim=True).clamp(min=1)  # (P, 1)
     mean = (rewards * kept).sum(dim=1, keepdim=True) / count
     advantages = (rewards - mean) * kept
-    if scale:  # a near tie's small std boosts it, so Dr. GRPO (arXiv:2503.20783) leaves this out
+    if scale:  # this magnifies a near tie's differences, so Dr. GRPO (arXiv:2503.20783) omits it
         std = (advantages.square().sum(dim=1, keepdim=True) / count).sqrt()
         advantages = advantages / (std + 1e-8)
 
@@ -431,9 +431,10 @@ def prefix_tree(sequences: Sequence[list[int]]) -> tuple[Tensor, list[np.ndarray
 def tree_attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, _: None, *, tree: Any, scaling: float, **rest: Any
 ) -> tuple[Tensor, None]:
-    """Only attention mixes tokens: a branch attends to its path. q, k, v: (1, _, nodes, _)."""
+    """Only attention mixes tokens, so only it needs the tree: each branch attends to its path."""
     from torch.nn.attention.bias import causal_lower_right
 
+    # q, k and v are each (1, attention heads, nodes, a head's size).
     path_nodes, lengths, branches = tree  # the paths end to end, each one's length and its branch's
 
     def along_paths(x: Tensor) -> Any:  # F.embedding is x[path_nodes], with a quicker backward
@@ -453,6 +454,7 @@ class ChunkedHead(torch.autograd.Function):
 
     # Logits are the largest tensor in training: 8,192 tokens x 151,936 x 4 bytes is 5 GB. So we
     # make them a chunk at a time and keep none, and the backward pass makes them again.
+    # `checkpoint` could do that too, but it would always compute the entropy's gradient.
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, chosen: Tensor, temperature: float) -> Any:
@@ -471,8 +473,8 @@ class ChunkedHead(torch.autograd.Function):
             with torch.enable_grad():
                 values = read_logits(logits, tokens, ctx.temperature, with_entropy)
             (d_logits,) = torch.autograd.grad(values, logits, d)
-            d_hidden.append(d_logits @ head)
-            if d_head is not None:
+            d_hidden.append(d_logits @ head)  # the chain rule, through logits = h @ head.T
+            if d_head is not None:  # LoRA leaves the head frozen
                 d_head.addmm_(d_logits.T, h)
         return torch.cat(d_hidden), d_head, None, None
 
@@ -661,7 +663,7 @@ class Trainer:
         weights = padded([e.weight * np.array(e.mask) for e in batch], logp.device)  # (E, T)
 
         loss, sums = grpo_loss(logp, entropy, old, sampled, ref, advantages, weights, cfg)
-        # Our weights call for a plain sum, and DeepSpeed would average over ranks and passes.
+        # `weights` already take the mean, so we undo DeepSpeed's averaging over ranks and passes.
         self.engine.backward(loss * ranks.count(), scale_wrt_gas=False)
         return sums
 
