@@ -206,6 +206,21 @@ def test_each_value_of_eval_by_gets_a_panel(tmp_path, drawn, monkeypatch):
     assert len({reward, correct, *plotted["Tied and truncated"]}) == 3
 
 
+def curves_of(row, monkeypatch):
+    """The panels of curves.png by title, for a log of one row."""
+    monkeypatch.setattr(figures, "draw", lambda panels, *_, **__: {p.title: p for p in panels})
+    return figures.curves([{"step": 1, **row}])
+
+
+def test_a_part_that_is_only_logged_stays_off_the_reward_axes(monkeypatch):
+    row = {"reward": 0.5, "reward/correct": 0.5, "reward/_turns": 6, "reward/_timeout": 0.1}
+    panels = curves_of(row | {"eval/sums/reward": 0.4, "eval/sums/_turns": 7}, monkeypatch)
+    rewards = {title: list(p.curves) for title, p in panels.items() if p.scale == "Reward"}
+    assert rewards == {"Training": ["reward", "correct"], "sums": ["reward"]}
+    assert panels["reward/_turns"].curves[""].line[1] == 6
+    assert panels["reward/_timeout"].curves[""].line[1] == 0.1
+
+
 def test_a_number_is_one_setting_however_it_is_written(tmp_path):
     runs, _ = read_runs([make_run(tmp_path / str(n), n, lr=lr) for n, lr in enumerate([1, 1.0, 2])])
     assert {label: len(arm) for label, arm in arms(runs).items()} == {"lr=1": 2, "lr=2": 1}

@@ -92,16 +92,19 @@ def curves(rows: Sequence[Mapping[str, Any]]) -> bytes:
     places = {"reward": ("Training", "reward")}  # by key: its panel and its label
     for key in sorted(log, key=lambda key: key.startswith("eval/")):
         where, _, part = key.removeprefix("eval/").rpartition("/")
-        if key.startswith(("reward/", "eval/")) and part not in ("reply_tokens", "truncated_frac"):
+        only_logged = part.startswith("_") or part in ("reply_tokens", "truncated_frac")
+        if key.startswith(("reward/", "eval/")) and not only_logged:
             places[key] = ("Training" if where == "reward" else where.replace("/", ", "), part)
+    rewards = set(places)
     places |= {"reply_tokens": ("Reply tokens", ""), "entropy": ("Entropy", "")}
     has_kl = any(row.get("kl") for row in rows)  # with no reference, it is not measured
     places |= {"kl": ("KL from the start", "")} if has_kl else {"grad_norm": ("Gradient norm", "")}
     places |= {f"{name}_frac": ("Tied and truncated", name) for name in ("tied", "truncated")}
+    places |= {key: (key, "") for key in log if key.startswith("reward/_")}  # each has its own unit
 
     panels: dict[str, Panel] = {}
     for key in [key for key in places if key in log]:
-        (title, label), axis = places[key], "Reward" if key.startswith(("reward", "eval/")) else ""
+        (title, label), axis = places[key], "Reward" if key in rewards else ""
         panel = panels.setdefault(title, Panel(title, axis, {}, key.startswith("eval/"), axis))
         panel.curves[label] = Curve(log[key].dropna(), log[[key]].dropna())
     return draw(list(panels.values()), "", dpi=150)
