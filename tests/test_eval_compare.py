@@ -202,7 +202,7 @@ def test_each_value_of_eval_by_gets_a_panel(tmp_path, drawn, monkeypatch):
     monkeypatch.setattr(figures, "_plot", plot)
     figures.curves(run_folder.read_metrics(tmp_path / "run"))
     reward, correct = plotted["Training"]
-    assert plotted["holdout"] == plotted["holdout, op=*"] == [correct]
+    assert plotted["Held-out"] == plotted["Held-out, op=*"] == [correct]
     assert len({reward, correct, *plotted["Tied and truncated"]}) == 3
 
 
@@ -219,6 +219,13 @@ def test_a_part_that_is_only_logged_stays_off_the_reward_axes(monkeypatch):
     assert rewards == {"Training": ["reward", "correct"], "sums": ["reward"]}
     assert panels["reward/_turns"].curves[""].line[1] == 6
     assert panels["reward/_timeout"].curves[""].line[1] == 0.1
+
+
+def test_only_the_held_out_set_is_renamed_in_a_title(monkeypatch):
+    sets = ("holdout", "holdout/level=5", "holdout2", "reward")
+    panels = curves_of({"reward": 0.5} | {f"eval/{name}/reward": 1 for name in sets}, monkeypatch)
+    assert list(panels) == ["Training", "Held-out", "Held-out, level=5", "holdout2", "reward"]
+    assert panels["Training"].curves["reward"].line[1] == 0.5
 
 
 def test_a_number_is_one_setting_however_it_is_written(tmp_path):

@@ -130,7 +130,7 @@ def _panels(runs: Sequence[Run], more: Sequence[str]) -> dict[str, figures.Panel
     keys = ["reward", *(key for run in runs for key in run.log.dropna(axis=1, how="all"))]
     found = {"reward": ("Training reward", "Mean reward")}
     for name in dict.fromkeys(key[5:].rpartition("/")[0] for key in keys if key[:5] == "eval/"):
-        title = re.sub("^holdout(?=/|$)", "Held-out", name).replace("/", ", ")
+        title = figures.set_title(name)
         if f"eval/{name}/correct" in keys:
             found[f"eval/{name}/correct"] = (f"{title} accuracy", "Accuracy (%)")
         else:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -85,6 +86,11 @@ def save(panels: Sequence[Panel], stem: Path, caption: str) -> None:
         stem.with_suffix(f".{kind}").write_bytes(draw(panels, caption, kind))
 
 
+def set_title(name: str) -> str:
+    """The middle of an `eval/` key, as a title: `holdout/level=5` is `Held-out, level=5`."""
+    return re.sub("^holdout(?=/|$)", "Held-out", name).replace("/", ", ")
+
+
 def curves(rows: Sequence[Mapping[str, Any]]) -> bytes:
     """A run's curves.png, from the rows of its metrics.jsonl."""
     blank = [{"step": 0, "reward": math.nan}]  # for a run that stopped before its first row
@@ -94,7 +100,7 @@ def curves(rows: Sequence[Mapping[str, Any]]) -> bytes:
         where, _, part = key.removeprefix("eval/").rpartition("/")
         only_logged = part.startswith("_") or part in ("reply_tokens", "truncated_frac")
         if key.startswith(("reward/", "eval/")) and not only_logged:
-            places[key] = ("Training" if where == "reward" else where.replace("/", ", "), part)
+            places[key] = ("Training" if key == f"reward/{part}" else set_title(where), part)
     rewards = set(places)
     places |= {"reply_tokens": ("Reply tokens", ""), "entropy": ("Entropy", "")}
     has_kl = any(row.get("kl") for row in rows)  # with no reference, it is not measured
