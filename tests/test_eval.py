@@ -193,6 +193,7 @@ def test_math_table_follows_the_published_protocol(engine, tiny, tmp_path, capsy
     row = next(line for line in said.splitlines() if "levels 3-5" in line)
     assert [cell.split()[0] for cell in row.split("|")[2:5]] == ["75.0", "21.0", "55.2"]
     assert "published step 200" in said and "departs" not in said
+    assert "gained-and-lost" not in said  # only a run has that file
 
 
 def test_countdown_table_fills_its_four_cells(engine, tiny, tmp_path):
@@ -387,7 +388,7 @@ def test_a_runs_training_problems_are_not_held_out(engine, run, tmp_path):
     assert "Left out of topics: 10 (among the run's training problems)." in summary["notes"]
 
 
-def test_the_problems_gained_and_lost_are_named(engine, run, tmp_path, monkeypatch):
+def test_the_problems_gained_and_lost_are_named(engine, run, tmp_path, monkeypatch, capsys):
     def rows(self, exam, positions):
         right = {0: [0, 1], 2: [0, 1], 4: [1, 3]}[self.step]
         groups = [[Episode({}, parts={"correct": p in right})] for p in positions]
@@ -396,6 +397,7 @@ def test_the_problems_gained_and_lost_are_named(engine, run, tmp_path, monkeypat
     monkeypatch.setattr(evaluation.Examiner, "load", lambda s, c: setattr(s, "step", c.step))
     monkeypatch.setattr(evaluation.Examiner, "rows", rows)
     main("--run", run, "--out", "out")
+    assert "gained-and-lost.jsonl" in capsys.readouterr().out
     found = read_rows(tmp_path / "out/gained-and-lost.jsonl")
     assert [(r["step"], r["change"], r["line"]) for r in found] == [
         (4, "gained", 4),

@@ -197,9 +197,11 @@ def report(
     text = printable("\n\n".join([*sections, "\n".join([LEGEND, *notes])]))
     run_folder.write(results.folder / "summary.json", json.dumps(summary, indent=2).encode())
     run_folder.write(results.folder / "summary.md", f"{text}\n".encode())
+    closing = f"The results are in {results.folder}."
     if options.run:
+        closing += " The problems gained and lost are in gained-and-lost.jsonl there."
         lines = (json_line(row) for row in _gained_and_lost(exams, scored))
         run_folder.write(results.folder / "gained-and-lost.jsonl", "".join(lines).encode())
         panels = _panels(records, has_correct)
         figures.save(panels, results.folder / "curve", "Bars: 95% intervals over problems.")
-    say(f"\n{text}\n\nThe results are in {results.folder}.")
+    say(f"\n{text}\n\n{closing}")
