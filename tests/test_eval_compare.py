@@ -66,6 +66,13 @@ def test_an_ablation_gives_a_figure_and_final_values(tmp_path, capsys):
     assert b"/FontFile2" in pdf and b"/Type3" not in pdf
 
 
+@pytest.mark.parametrize("done, noted", [(3, True), (4, False)])
+def test_a_score_from_before_the_rows_step_is_dated(done, noted, tmp_path, drawn, capsys):
+    compare([make_run(tmp_path / "a"), make_run(tmp_path / "b", 1, done=done)], str(tmp_path / "o"))
+    assert read_table(tmp_path / "o")["all runs"]["Step"] == str(done)
+    assert ("eval/holdout/correct is from step 2," in capsys.readouterr().out) == noted
+
+
 def test_a_run_with_no_reference_is_left_off_the_kl_panel(tmp_path, drawn):
     runs = [make_run(tmp_path / "a"), make_run(tmp_path / "b", kl_coef=0)]
     compare(runs, str(tmp_path / "out"))

@@ -170,6 +170,8 @@ def compare(
             logged = {r.path: r.log[key].dropna() * scale for r in arm if key in r.log}
             seeds = pd.DataFrame(logged, dtype=float).dropna(axis=1, how="all")
             shared = seeds.dropna()  # the mean would jump where a seed dropped out of it
+            if panel.marked and (last := shared.index.max()) < row["Step"]:
+                notes.append(f"{label}: {key} is from step {last}, the last that all evaluated.")
             final = shared.tail(1 if panel.marked else max(1, len(shared) // 10)).mean()
             pair = pd.Series({f"{name} mean": final.mean(), f"{name} sd": final.std()})
             shown = (format(value, DIGITS[panel.axis]) for value in pair.dropna())
