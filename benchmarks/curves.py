@@ -12,9 +12,9 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from plumbing import run_folder
+from plumbing import process, run_folder
 from plumbing.evaluation.figures import STYLE
-from plumbing.messages import flag
+from plumbing.messages import UserError, choices, flag
 
 COSTS = {"steps": "Training steps", "episodes": "Episodes", "passes": "Decoding passes"}
 ARM = ("task", "group_size", "steps_per_sample", "tied")  # the settings that name a line
@@ -23,10 +23,15 @@ ARM = ("task", "group_size", "steps_per_sample", "tied")  # the settings that na
 def evaluations(runs: list[Path], keys: list[str]) -> pd.DataFrame:
     """A row for each evaluation of each run, with what the steps before it cost."""
     configs = [run_folder.read_config(run) for run in runs]
-    differ = [name for name in ARM if len({config[name] for config in configs}) > 1]
+    differ = [name for name in ARM if len({config.get(name) for config in configs}) > 1]
     tables = []
     for run, config in zip(runs, configs):
         rows = pd.DataFrame(run_folder.read_metrics(run))
+        logged = [key.removeprefix("eval/holdout/") for key in rows if "eval/holdout/" in key]
+        if missing := [key for key in keys if key not in logged]:
+            raise UserError(f"{run} logged no held-out {missing[0]}. {choices(missing[0], logged)}")
+        if "decode_passes" not in rows:
+            raise UserError(f"{run} logged no decode_passes: it has no step, or is too old.")
         columns = {
             "arm": " ".join(f"{flag(name)} {config[name]}" for name in differ),
             "seed": config["seed"],
@@ -65,7 +70,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--x", nargs="+", choices=COSTS, default=["steps"])
     parser.add_argument("--y", nargs="+", default=["correct"], help="keys after eval/holdout/")
     args = parser.parse_args(argv)
-    table = evaluations(args.runs, args.y)
+    with process.clean_exit():
+        table = evaluations(args.runs, args.y)
     print(table.round(3).to_string(index=False))
     with rc_context(fname=STYLE):
         draw(table, args.x, args.y, args.image)

@@ -141,3 +141,20 @@ def test_the_curves_add_up_what_each_evaluation_cost(tmp_path):
     ]
     curves.main([*map(str, [tmp_path / "figure.png", *runs]), "--x", "steps", "passes"])
     assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "rest, cause",
+    [
+        (["absent"], "absent is not a run's folder"),
+        (["run", "--y", "corect"], "Did you mean correct?"),
+        (["run"], "logged no decode_passes"),
+    ],
+)
+def test_the_curves_name_what_a_run_lacks(rest, cause, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run_folder.write(tmp_path / "run/config.json", b'{"format_version": 1, "seed": 0}')
+    run_folder.write(tmp_path / "run/metrics.jsonl", b'{"step": 0, "eval/holdout/correct": 1}\n')
+    with pytest.raises(SystemExit):
+        curves.main(["figure.png", *rest])
+    assert cause in capsys.readouterr().err
