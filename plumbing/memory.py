@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 
+import torch
+
 from plumbing import models, process, ranks
 from plumbing.messages import UserError, say, shorten
 from plumbing.protocols import Settings, extras
@@ -45,8 +47,6 @@ def episodes_per_rank(cfg: Settings) -> int:
 @cache
 def _parameters(model: str) -> tuple[int, int]:
     """The model's, and those of an adapter of rank 1."""
-    import torch
-
     config = models.model_config(model)
     from transformers import AutoModelForCausalLM
 
@@ -80,8 +80,6 @@ class Estimate:
 
 
 def estimate(cfg: Settings, on_gpu: bool, training: bool = True) -> Estimate:
-    import torch
-
     models.check_context(cfg.model, cfg.max_model_len)
     more, config = extras(cfg), models.model_config(cfg.model)
     stated = [more.gpu_gib * GIB] if more.gpu_gib else []
