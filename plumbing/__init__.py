@@ -5,6 +5,7 @@ Users hold copies of those scripts, so a module that moves stays importable unde
 
 import importlib
 import sys
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -34,22 +35,19 @@ MOVED = {
 }
 
 
-class _OldNames:
+class _OldNames(Loader):
     """The import system asks this about a module only when no file has its name."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         package, _dot, module = name.partition(".")
-        return ModuleSpec(name, self) if package == __name__ and module in MOVED else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+        return ModuleSpec(name, self) if package == __name__ and module in MOVED else None
 
     def exec_module(self, old: ModuleType) -> None:
         new = MOVED[old.__name__.partition(".")[2]]
         sys.modules[old.__name__] = importlib.import_module(f"{__name__}.{new}")
 
 
-sys.meta_path.append(_OldNames())  # type: ignore[arg-type]
+sys.meta_path.append(_OldNames())
 
 
 def moved_name(name: str, script: dict[str, Any]) -> Any:

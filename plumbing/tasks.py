@@ -11,12 +11,12 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import util
 from pathlib import Path
 from queue import SimpleQueue
 from types import ModuleType, SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
 from tqdm import tqdm
 
@@ -202,7 +202,7 @@ def _is_finite(value: Any) -> bool:
 _this_thread = threading.local()
 
 
-class Workers:
+class Workers(AbstractContextManager["Workers"]):
     """Threads that finish turns while vLLM goes on decoding. Each job is for a named episode, and
     returns whether that goes on."""
 
@@ -215,9 +215,6 @@ class Workers:
         self.busy = 0
         hidden = None if ranks.is_first() else True  # None: unless there is a terminal
         self._bar = tqdm(desc="episodes", total=episodes, leave=False, delay=5, disable=hidden)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
