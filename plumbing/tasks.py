@@ -4,7 +4,6 @@ import faulthandler
 import inspect
 import json
 import math
-import numbers
 import sys
 import threading
 import time
@@ -192,9 +191,8 @@ def _is_message(message: Any) -> bool:
 
 
 def _is_finite(value: Any) -> bool:
-    is_number = isinstance(value, numbers.Number) or hasattr(value, "item")  # or NumPy's
     try:
-        return is_number and math.isfinite(value)
+        return math.isfinite(value)
     except (TypeError, ValueError, OverflowError):
         return False
 
