@@ -61,10 +61,8 @@ class Chat:
         tokens, stop = reply.token_ids, reply.stop_reason
         if reply.finish_reason == "length":
             return self.tokenizer.decode(tokens)
-        if isinstance(stop, str) and tokens[-1] not in [
-            *self.stop_tokens,
-            self.tokenizer.eos_token_id,
-        ]:
+        end_tokens = [*self.stop_tokens, self.tokenizer.eos_token_id]
+        if isinstance(stop, str) and tokens[-1] not in end_tokens:
             return "".join(self.tokenizer.decode(tokens).partition(stop)[:2])
         return self.tokenizer.decode(tokens[:-1])
 
