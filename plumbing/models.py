@@ -3,9 +3,10 @@
 import importlib
 import json
 import re
+import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -230,6 +231,14 @@ def save_model(
     model.save_pretrained(folder, state_dict=weights)
     tokenizer.save_pretrained(folder)
     _add_old_names(folder / "config.json", folder / "tokenizer_config.json")
+    follow_umask(folder)
+
+
+def follow_umask(folder: Path) -> None:
+    """safetensors lets only the owner read its files. Give them the mode of the model's config."""
+    for weights in folder.rglob("*.safetensors"):
+        with suppress(OSError):  # not every file system has modes
+            shutil.copymode(folder / "config.json", weights)
 
 
 def _add_old_names(*files: Path) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from plumbing import memory, process, ranks
+from plumbing import memory, models, process, ranks
 from plumbing.messages import UserError, flag, say
 from plumbing.protocols import Extras, Settings, extras
 
@@ -337,6 +337,7 @@ class RunFolder:
             if ranks.is_first():
                 for log in LOGS:
                     flush(self.path / log)
+                models.follow_umask(_draft(path))  # an adapter is saved after the model
                 _publish(path)
         except Exception as error:  # torch and safetensors each report a full disk in their own way
             full = shutil.disk_usage(self.path).free < 2**26 or "space left" in str(error)

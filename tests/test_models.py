@@ -1,7 +1,9 @@
 """Models that come in (folders, downloads, adapters) and the folders that go out."""
 
 import json
+import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -182,6 +184,31 @@ def test_a_dead_policy_with_finite_weights_is_not_saved(tmp_path, kind):
     with pytest.raises(process.DeadPolicy):
         save(tiny_model(tmp_path / "start", kind), tmp_path / "saved", kill)
     assert not (tmp_path / "saved").exists()
+
+
+@pytest.fixture(params=[0o022, 0o007, 0o077], ids=oct)
+def umask(request):
+    before = os.umask(request.param)
+    yield request.param
+    os.umask(before)
+
+
+def modes(folder):
+    """Who may read and write its files. DeepSpeed leaves a script that may also be run."""
+    return {path.stat().st_mode & 0o666 for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_saved_models_weights_follow_the_umask(tiny, tmp_path, umask):
+    save(tiny, tmp_path)
+    assert modes(tmp_path) == {0o666 & ~umask}
+
+
+def test_a_runs_weights_and_adapters_follow_the_umask(letters, tmp_path):
+    flags = ["--lora-rank", 4, "--steps", 1, "--eval-every", 0, "--out", tmp_path]
+    train(*letters, *flags, before=partial(os.umask, 0o027))
+    assert len(list(tmp_path.rglob("*.safetensors"))) == 4
+    for name in ("model", "adapter", "checkpoints"):
+        assert modes(tmp_path / name) == {0o640}
 
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 2048}
