@@ -36,9 +36,10 @@ def say(text: str) -> None:
         sys.stdout.flush()
 
 
-def shorten(text: str, limit: int) -> str:
+def shorten(text: str, limit: int, start_share: float = 0.5) -> str:
     """Keep both ends: a reply's answer and a prompt's question come last."""
-    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+    start = int(limit * start_share)
+    return text if len(text) <= limit else f"{text[:start]} [...] {text[start - limit :]}"
 
 
 def choices(name: str, known: Iterable[str]) -> str:

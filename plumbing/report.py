@@ -253,7 +253,8 @@ class Report(AbstractContextManager["Report"]):
         if step == 1 or step % SHOW_EVERY == 0:
             episode = groups[0][0]
             prompt, *rest = self._turns(episode)
-            shown = (shorten(prompt, 240) + shorten("".join(rest), 1200)).replace("\n", "\n  | ")
+            shown = shorten(prompt, 1200, start_share=0.1) + shorten("".join(rest), 1200)
+            shown = shown.replace("\n", "\n  | ")
             say(f"An episode of step {step}, with reward {episode.reward:g}:\n  | {shown}")
 
     def _warn(self, row: Mapping[str, Any]) -> None:

@@ -93,6 +93,17 @@ def test_a_step_logs_the_groups_asked_for_with_their_turns(opened, tmp_path, cap
     assert "reward 0.250, correct 25%, tied 75%" in capsys.readouterr().out
 
 
+def test_the_episode_on_the_terminal_keeps_a_long_prompts_question(opened, capsys):
+    question = "Make 98 from 44, 19 and 35. " + "Show your work. " * 40
+    prompt = f"<system>{'Be good. ' * 500}<user>{question}<assistant>"
+    played = graded({})
+    played.tokens, played.mask = list(f"{prompt}!".encode()), [False] * len(prompt) + [True]
+    opened()[1].log(1, NO_UPDATE, [[played]])
+    shown = capsys.readouterr().out
+    assert "| <system>Be good." in shown and f"<user>{question}<assistant>!" in shown
+    assert " [...] " in shown and len(shown) < 1500
+
+
 def save(draft):
     (draft / "resume").mkdir()
 
