@@ -26,6 +26,10 @@ REDRAW_SECONDS = 30
 TIED_STEPS = 5  # in a row, until a warning
 LARGE_GAP = 0.05
 NO_UPDATE = ("sample", "eval")  # the phases in which the trainer holds the last finished step
+USAGE = """from transformers import pipeline
+model = pipeline("text-generation", {folder!r})  # this folder, or its id on the hub
+prompt = {prompt!r}
+print(model(prompt, add_special_tokens=False, max_new_tokens={tokens})[0]["generated_text"])"""
 
 
 def part_means(episodes: Sequence[Episode]) -> dict[str, float]:
@@ -118,6 +122,8 @@ def write_model_card(cfg: Settings, run: Path) -> None:
     rows = [lines for lines in map(_evaluations, run_folder.read_metrics(run)) if lines]
     with (run / "episodes.jsonl").open() as episodes:
         prompt = json.loads(episodes.readline() or "{}").get("turns", [])[:1]
+    example = prompt[0] if prompt else "YOUR PROMPT, IN THE CHAT TEMPLATE"
+    usage = USAGE.format(folder=str(run / "model"), prompt=example, tokens=cfg.max_tokens)
     settings = asdict(cfg) | {"changed_on_resume": read_config(run)["changes"]}
     card = "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [grpo]\n"
     card += "" if Path(cfg.model).is_dir() else f"base_model: {json.dumps(cfg.model)}\n"
@@ -125,6 +131,7 @@ def write_model_card(cfg: Settings, run: Path) -> None:
     for title, lines in {
         "Results on problems that training never saw": chain(*rows[:1], *rows[1:][-1:]),
         "How to prompt it: keep the wording of this prompt, shown in its chat template": prompt,
+        "How to load it and run that prompt": [usage],
         "Settings": [f"{name} = {value!r}" for name, value in settings.items()],
     }.items():
         text = printable("\n".join(lines)) or "None was logged."

@@ -2,8 +2,10 @@
 
 import math
 import os
+import shutil
 import signal
 import socket
+import textwrap
 from dataclasses import asdict, make_dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -158,6 +160,24 @@ def test_the_model_card_has_the_results_and_the_prompt_as_text(opened, tmp_path)
     assert (card.data.library_name, card.data.base_model) == ("transformers", None)  # a folder
     wanted = ["step 0: correct 0.25", "step 1: correct 0.75", "    ```\n    <b>\n", "lr = 0.25"]
     assert [text for text in wanted if text not in card.text] == []
+
+
+@pytest.mark.parametrize("log_groups", [2, 0])
+def test_the_model_cards_code_runs(opened, tiny, tmp_path, capsys, log_groups):
+    prompt = '<|im_start|>user\nIt\'s {1} \\ "2"<|im_end|>\n<|im_start|>assistant\n<think>'
+    folder, log = opened(log_groups=log_groups)
+    played = graded({})
+    played.tokens, played.mask = list(f"{prompt}!".encode()), [False] * len(prompt) + [True]
+    with log:
+        log.log(1, NO_UPDATE, [[played]])
+        folder.save_checkpoint(1, lambda draft: shutil.copytree(tiny, draft, dirs_exist_ok=True))
+        folder.finish()
+    card = (tmp_path / "model/README.md").read_text()
+    code = card.partition("## How to load it and run that prompt")[2].partition("\n## ")[0]
+    capsys.readouterr()
+    exec(textwrap.dedent(code), {})
+    printed, start = capsys.readouterr().out.strip(), prompt if log_groups else "YOUR PROMPT"
+    assert printed.startswith(start) and printed != start
 
 
 def test_weights_and_biases_gets_each_row_at_once_and_one_run_over_a_resume(
