@@ -104,7 +104,10 @@ def _sources(cfg: Settings, given: Sequence[Path]) -> dict[str, bytes]:
     """The files that decide what a run does, by their names in source/."""
     named = [spec.rpartition("=")[2] for spec in (cfg.recipe, cfg.data, *extras(cfg).eval_data)]
     own = [Path(name) for name in named if name.endswith((".py", ".toml")) and Path(name).is_file()]
-    files = {file.name: file for file in [*own, *given]}
+    files = {file.name: file for file in given}
+    for number, file in enumerate(own, 1):
+        taken = not file.samefile(files.get(file.name, file))  # as by train/rows.py, test/rows.py
+        files[f"{number}-{file.name}" if taken else file.name] = file
     for file in [file for file in files.values() if file.suffix == ".py"]:
         files = local_imports(file) | files
     files["plumbing_tree.py" if "tree.py" in files else "tree.py"] = ROOT / "plumbing/tree.py"
@@ -288,13 +291,13 @@ class RunFolder:
     def _trim(self, log: Path) -> None:
         with log.open("a+b") as file:
             file.seek(0)
-            size = 0
-            with suppress(ValueError):  # a line that a kill cut short
-                for line in file if self.step else []:
-                    if not line.endswith(b"\n") or json.loads(line)["step"] > self.step:
-                        break
-                    size += len(line)
+            size, ending = 0, b""
+            for line in iter(file.readline, b"") if self.step else []:
+                with suppress(ValueError):  # a blank line, or one that a kill cut short
+                    if json.loads(line)["step"] <= self.step:
+                        size, ending = file.tell(), b"" if line.endswith(b"\n") else b"\n"
             file.truncate(size)
+            file.write(ending)  # an editor may have dropped the last line's
 
     def append(self, log: str, rows: Iterable[Mapping[str, Any]]) -> None:
         with (self.path / log).open("a") as file:

@@ -149,3 +149,29 @@ def test_the_disk_check_counts_a_download_unless_the_model_is_cached(cfg, monkey
         RunFolder(cfg, "hash", [STOCK])
     write({"hub/models--some--model/snapshots/abc/model.safetensors": "ab" * parameters})
     assert RunFolder(cfg, "hash", [STOCK]).step == 0
+
+
+@pytest.mark.parametrize(
+    "log, kept",
+    [
+        ('{"step": 1}\n\n{"step": 2}\n{"step": 3}\n{"step": 4}\n{"st', [1, 2, 3]),
+        ('\ufeff{"step": 1}\r\n \r\n{"step": 3}\r\n{"step": 4}\r\n', [1, 3]),
+        ('{"step": 2}\n{"step": 3}', [2, 3]),
+        ('{"step": 3}\n\0\0\0\n{"step": 5}\n', [3]),
+    ],
+)
+def test_a_resume_keeps_every_row_up_to_its_checkpoint(cfg, log, kept):
+    run_to(3, replace(cfg, steps=9))
+    Path("run/metrics.jsonl").write_bytes(log.encode())
+    folder = RunFolder(replace(cfg, steps=9), "hash", [STOCK])
+    folder.open()
+    folder.append("metrics.jsonl", [{"step": 4}])
+    assert [row["step"] for row in run_folder.read_metrics(folder.path)] == [*kept, 4]
+
+
+def test_files_of_one_name_are_all_saved(cfg):
+    write({"task/rows.py": "task = 1", "train/rows.py": "train = 1", "test/rows.py": "test = 1"})
+    cfg = replace(cfg, data="train/rows.py", eval_data=("test/rows.py", "same=task/rows.py"))
+    run_to(0, cfg, STOCK, Path("task/rows.py").resolve())
+    saved = {path.name: path.read_text() for path in Path("run/source").glob("*rows.py")}
+    assert saved == {"rows.py": "task = 1", "1-rows.py": "train = 1", "2-rows.py": "test = 1"}
