@@ -13,7 +13,6 @@ import signal
 import sys
 import unicodedata
 import warnings
-from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
@@ -155,7 +154,7 @@ def _parse_latex(text: str) -> Any:
 
 def _as_fraction(decimal: re.Match[str]) -> str:
     # SymPy writes the repeating 0.1\overline{6} as 0.1[6].
-    value = sympy.S(f"{decimal[1]}[{decimal[2]}]") if decimal[2] else Fraction(decimal[0])
+    value = sympy.S(f"{decimal[1]}[{decimal[2]}]") if decimal[2] else sympy.Rational(decimal[0])
     return rf"(\frac{{{value.numerator}}}{{{value.denominator}}})"
 
 
