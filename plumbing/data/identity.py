@@ -5,7 +5,7 @@ import json
 import pprint
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import cycle, islice
 from typing import Any, TypeVar
 
@@ -88,24 +88,24 @@ class Identity:
             if len(groups) == 1 or (is_secret and (self._turns > 1 or spaced)):
                 self._games.setdefault(self._asked(group[0]), hidden or varied)
 
-    def key(self, problem: Problem) -> str:
-        if not self.task:
-            return problem_key(problem)
+    def key(self, problem: Problem) -> Hashable:
+        if not self.task:  # a puzzle's numbers are quicker than their digest
+            return puzzles.identity(problem) if puzzles.is_puzzle(problem) else problem_key(problem)
         asked = self._asked(problem)
         return asked + "".join(spelled([problem.get(name)]) for name in self._games.get(asked, ()))
 
     def distinct(self, problems: list[Problem], own: bool, dropped: Counter[str]) -> list[Problem]:
         """The first copy of each problem. Where copies disagree on the answer, trust none."""
-        kept = []
-        for group in grouped(problems, columns_key if own and not self.task else self.key):
-            answers = {spelled(copy.get("answer")) for copy in group if len(group) > 1}
+        groups = grouped(problems, columns_key if own and not self.task else self.key)
+        for group in (group for group in groups if len(group) > 1):
+            answers = {spelled(copy.get("answer")) for copy in group}
             # With no answer, any column may be a secret. Such rows stay, on one side of a split.
             secret = self.task and answers & EMPTY and not puzzles.is_puzzle(group[0])
             copies = grouped(group, lambda p: columns_key(p, ROW_NUMBERS)) if secret else [group]
             firsts = [] if len(answers) > 1 else [same[0] for same in copies]
             dropped["duplicate" if firsts else "conflicting answers"] += len(group) - len(firsts)
-            kept += firsts
-        return kept
+            group[:] = firsts
+        return [problem for group in groups for problem in group]
 
     def outside(self, problems: Iterable[Problem], others: Iterable[Problem]) -> list[Problem]:
         keys = set(map(self.key, others))
@@ -133,7 +133,7 @@ class Identity:
         return RULE + digest(" ".join(digest(spelled(p)) for p in [*train, {}, *held_out]))
 
 
-def grouped(items: Iterable[T], key: Callable[[T], str]) -> list[list[T]]:
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
