@@ -56,7 +56,7 @@ def countdown_row(row: Row, released: bool = False) -> Row:
     if not isinstance(nums, list | tuple) or len(nums) < 2:
         raise UnusableRow("nums is not a list of two or more numbers")
     puzzle = {"nums": [_whole(number) for number in nums], "target": _whole(row["target"])}
-    return labelled(puzzle) | _labels(row) | puzzle
+    return labelled(puzzle) | (_labels(row) if row.keys() - puzzle else {}) | puzzle
 
 
 def _whole(value: Any) -> int:

@@ -21,7 +21,7 @@ def identity(puzzle: Puzzle) -> tuple[int, ...]:
 
 def is_puzzle(row: Puzzle) -> bool:
     nums = row.get("nums")
-    return "target" in row and type(nums) is list and all(type(n) is int for n in nums)
+    return "target" in row and type(nums) is list and set(map(type, nums)) <= {int}
 
 
 def easy_puzzles() -> list[Puzzle]:
@@ -84,12 +84,12 @@ def solve(nums: Sequence[int], target: int, operators: str = "+-*/") -> str | No
 
 def labelled(puzzle: Puzzle) -> Puzzle:
     """With the table's columns: `kind`, by whether + and - are enough, and `count`."""
-    first, *rest = puzzle["nums"]
-    sums, negated = {first}, -first  # with any signs, but not all of them minus
-    for n in rest:
-        sums, negated = {negated + n, *(s + d for s in sums for d in (n, -n))}, negated - n
+    all_minus = -sum(puzzle["nums"])
+    sums: set[int] = set()  # with at least one plus
+    for number in puzzle["nums"]:  # a plus in place of its minus adds it twice
+        sums |= {total + 2 * number for total in (all_minus, *sums)}
     kind = "add/sub" if puzzle["target"] in sums else "needs-mult"
-    return puzzle | {"kind": kind, "count": 1 + len(rest)}
+    return puzzle | {"kind": kind, "count": len(puzzle["nums"])}
 
 
 def table(problems: Iterable[Puzzle]) -> list[Puzzle]:
