@@ -198,6 +198,10 @@ def _same(gold: Any, answer: Any) -> bool:
     # At any precision it rounds some differences to zero: 2^{-2004} would equal 2^{-2005}.
     if same and isinstance(gold, sympy.Expr) and isinstance(answer, sympy.Expr):
         return gold == answer or bool(gold.doit().equals(answer.doit()))
+    # It compares equations by their real roots, and x^2 + 1 = 0 has those of x^2 + 5 = 0.
+    if same and isinstance(gold, Eq) and isinstance(answer, Eq):
+        theirs, ours = (sympy.numer((e.lhs - e.rhs).doit().together()) for e in (gold, answer))
+        return bool((ratio := sympy.simplify(ours / theirs)).is_number and ratio.is_nonzero)
     return same
 
 
