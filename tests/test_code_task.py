@@ -317,6 +317,8 @@ def test_the_reward_reads_the_statement(grade):
     [
         ("f(2) is True", "True", "1"),
         ("not f(3)", "[]", "'no'"),
+        ("f(2) == 'f(2) is 4'", "'f(2) is 4'", "'result is 4'"),
+        ("f(2).startswith('f(2)')", "'f(2) is 4'", "'result is 4'"),
         ("f(2, k=3) == 5", "x + k", "x"),
         ("set(f(1)) == {(1, 2), (3, 4)}", "[(3, 4), (1, 2)]", "[(1, 2)]"),
         ("abs(f(1) - 0.5) < 1e-3", "0.5009", "0.502"),

@@ -12,6 +12,7 @@ With a `fn_name`, each input is a list of arguments and each output the value to
 import ast
 import builtins
 import contextlib
+import copy
 import json
 import marshal
 import math
@@ -26,6 +27,7 @@ from plumbing.messages import UnusableRow
 CODE = TABLES["code"]
 STATEMENT_COLUMNS, TEST_COLUMNS = CODE["statement_columns"], CODE["test_columns"]
 LONGEST_LABEL = 200
+RESULT = ast.Name("result")
 HELPERS = {name: getattr(builtins, name) for name in CODE["builtins"].split()}
 HELPERS |= {name: getattr(math, name) for name in CODE["math"].split()}
 HELPERS |= {"isinstance": lambda *pair: isinstance(*pair), "approx": None}
@@ -165,7 +167,9 @@ def _split(test: ast.AST) -> tuple[str, str, str]:
     given = calls[callee].removeprefix(callee)
     marshal.dumps(evaluate(f"call{given}"))  # raises unless the arguments are plain values
 
-    condition = ast.unparse(test).replace(calls[callee], "result")
+    swap: Any = ast.NodeTransformer()  # on nodes, since a string may hold the call's text too
+    swap.visit_Call = lambda n: RESULT if ast.unparse(n) == calls[callee] else swap.generic_visit(n)
+    condition = ast.unparse(swap.visit(copy.deepcopy(test)))
     nodes: list[Any] = list(ast.walk(ast.parse(condition)))
     bound = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     used = {getattr(n, "id", getattr(n, "attr", "result")) for n in nodes}
