@@ -196,6 +196,13 @@ RUNAWAYS = {
     "silent sleep": ("import os, time; os.close(1); time.sleep(600)", {"seconds": 0.3}, "time"),
     "endless printing": ("while True: print('x' * 1000)", {}, "output"),
     "growing list": ("x = []\nwhile True: x.append(b'x' * 10**6)", {"memory_mb": 64}, "memory"),
+    "a thread that outlives the first": (
+        "import ctypes, threading, time\n"
+        "def hold(): time.sleep(0.1); x = b'x' * 200 * 2**20; time.sleep(600)\n"
+        "threading.Thread(target=hold).start(); ctypes.CDLL(None).pthread_exit(0)",
+        {"memory_mb": 64, "seconds": 3},
+        "memory",
+    ),
     "brief peak": ("b'x' * 70 * 2**20", {"memory_mb": 64}, "memory"),
     "one huge allocation": ("bytearray(10**10)", {}, "error"),
     "endless recursion": ("def f(): f()\nf()", {}, "error"),

@@ -62,7 +62,7 @@ def _await_runner(stderr: Any) -> None:
 
 def _watch(process: subprocess.Popen, pid: int, scratch: Path, limits: Limits) -> Result:
     """Collect the output until the program ends or passes a limit."""
-    checked, asleep, output = time.monotonic(), 0.0, bytearray()
+    checked, asleep, output, tasks = time.monotonic(), 0.0, bytearray(), f"/proc/{pid}/task"
     while True:
         if chunk := _read(process.stdout, POLL_SECONDS):
             output += chunk
@@ -75,11 +75,14 @@ def _watch(process: subprocess.Popen, pid: int, scratch: Path, limits: Limits) -
             time.sleep(POLL_SECONDS / 10)
 
         if (now := time.monotonic()) >= checked + POLL_SECONDS:
+            threads = {t: _proc(f"/proc/{t}/status") for t in glob.glob("*", root_dir=tasks)}
             # This clock stands still while a thread waits for a core, so load fails no program.
-            if not any("\nState:\tR" in _proc(t) for t in glob.glob(f"/proc/{pid}/task/*/status")):
+            if not any("\nState:\tR" in text for text in threads.values()):
                 asleep += now - checked
             checked = now
-            if passed := _passed_limit(pid, scratch, limits, asleep):
+            # Any live thread's id shows the whole process. The first's shows nothing once it ends.
+            live = next((thread for thread in threads if "VmRSS" in threads[thread]), pid)
+            if passed := _passed_limit(int(live), scratch, limits, asleep):
                 return Result(bytes(output), passed)
 
     # Look once more, so that the verdict does not depend on when we happened to look.
