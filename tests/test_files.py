@@ -151,6 +151,12 @@ def test_json_of_columns_is_a_table_and_a_jsonl_line_of_lists_is_a_row(load):
     assert load(text, "jsonl") == [json.loads(text)]
 
 
+@pytest.mark.parametrize("column, suffix", [("question", "json"), ("topic", "jsonl")])
+def test_a_lone_row_that_holds_a_list_of_objects_is_one_row(load, column, suffix):
+    row = {column: "Sort.", "cases": [{"in": 1}, {"in": 2}]}
+    assert load(json.dumps(row), suffix) == [row]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_signs_in_the_last_row_of_a_long_file_are_read(load, encoding):
     text = "q,n\n" + "".join(f"{'x' * 300},{n}\n" for n in range(1_000)) + "3 × 4 ÷ 2,0\n"

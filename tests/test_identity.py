@@ -165,6 +165,11 @@ def test_a_copy_of_the_countdown_task_has_its_split_and_spares_the_table(data_of
     assert not set(map(identity, table(puzzles))) & set(map(identity, copy.train))
 
 
+def test_the_order_of_nums_counts_where_an_answer_may_depend_on_it(data_of):
+    rows = [{"nums": nums, "target": 9, "answer": str(nums.index(2))} for nums in ([2, 7], [7, 2])]
+    assert len(data_of(rows, "str(problem['nums'])", holdout=0).train) == 2
+
+
 def test_a_curriculum_reads_the_keys_of_today_and_of_the_release(data_of):
     rows = [{"problem": f"{n}?"} for n in range(4)]
     keys = [problem_key(rows[0]), problem_key(rows[1], "task.py")]

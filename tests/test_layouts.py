@@ -98,6 +98,15 @@ def test_row_with_nothing_to_check_a_reply_against_is_dropped(gold, reason):
         math_row({"problem": "Why?"} | gold)
 
 
+@pytest.mark.parametrize(
+    "text, is_question",
+    [("Factor 91", True), ("Differentiate sin(x)", True), ("Problem 12", False), ("3(a)", False)],
+)
+def test_a_short_question_is_not_taken_for_a_number(text, is_question):
+    problem = math_row({"problem": text, "prompt": "What is 1 + 1?", "answer": "2"})
+    assert (problem["problem"] == text) == is_question
+
+
 def test_list_of_numbers_is_one_answer():
     problem = math_row({"problem": "Give the point (x, y).", "answer": [3, 4]})
     replies = [rf"\boxed{{{answer}}}" for answer in ("(3,4)", "3", "4", "(4,3)")]

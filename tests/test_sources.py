@@ -147,6 +147,9 @@ def test_wrong_source_is_refused(spec, message):
         (["math_a.parquet", "math_b.parquet"], ["math_test.parquet"], []),
         (["train/contest.jsonl"], ["test/0.jsonl"], []),
         (["data/train-00000-of-00001.parquet"], ["data/test-00000-of-00001.parquet"], []),
+        (["train/test_cases.csv"], ["test/test_cases.csv"], []),
+        (["eval/train.csv"], ["eval/test.csv"], []),
+        (["eval_v2/sums.train.csv"], ["eval_v2/sums.test.csv"], []),
         (["data/all.parquet"], ["data/all.parquet"], []),
     ],
 )
@@ -171,6 +174,13 @@ def test_card_says_which_files_a_config_has(dataset):
         questions(source)
     with pytest.raises(UserError, match=r"no split 'train'.*:en:SPLIT\. Choose from: dev"):
         questions(f"{source}:en:train")
+
+
+def test_a_cards_folder_names_no_split(dataset):
+    card = [{"config_name": "default", "data_dir": "eval"}]
+    assert questions(dataset("eval/a_train.csv", "eval/a_test.csv", card=card)) == [
+        "eval/a_train.csv"
+    ]
 
 
 def test_cards_star_does_not_reach_into_another_configs_folder(dataset):

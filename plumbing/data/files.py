@@ -158,6 +158,9 @@ def _unwrap(table: Any, path: Path) -> list[Any]:
     if {"columns", "data"} <= table.keys() <= {"columns", "index", "data"}:
         return [dict(zip(map(str, table["columns"]), values)) for values in table["data"]]
     kinds = {type(value) for value in table.values()}
+    plain = {_tidy(name) for name, value in table.items() if not isinstance(value, list | dict)}
+    if plain & USUAL_COLUMNS or (plain and file_type(path) != ".json" and "data" not in table):
+        return [table]  # a file of one row
     if kinds == {dict}:
         index = dict.fromkeys(label for column in table.values() for label in column)
         if not all(label.isdigit() for label in index):

@@ -65,7 +65,8 @@ class Identity:
         self._random = False
 
     def _prompt(self, problem: Problem) -> list[Any]:
-        tidy = {"nums": sorted(problem["nums"])} if puzzles.is_puzzle(problem) else {}
+        any_order = puzzles.is_puzzle(problem) and "answer" not in problem  # which may depend on it
+        tidy = {"nums": sorted(problem["nums"])} if any_order else {}
         return self.task.build_prompt(problem | tidy, []) if self.task and not self._random else []
 
     def _asked(self, problem: Problem) -> str:

@@ -90,8 +90,7 @@ def math_row(row: Row, released: bool = False) -> Row:
     column = next((name for name in MATH["golds"] if name in row), None)
     if not asked or not column:
         raise UnusableRow(MISSING, "problem (or question, prompt, messages) and answer or solution")
-    # A column named Problem may only number the questions.
-    worded = (chat for chat in asked if released or not re.fullmatch(r"(\w+ )?[\w.#()-]*", chat[1]))
+    worded = (chat for chat in asked if released or not re.fullmatch(MATH["numbering"], chat[1]))
     system, text = next(worded, asked[0])
     text = text.removeprefix(MATH["dapo_opening"]).removesuffix(MATH["dapo_closing"]).strip()
     if not released:

@@ -171,7 +171,10 @@ def _splits(names: list[str], config: Row) -> dict[str, list[str]]:
         splits[split] = [name for glob in globs for name in files if re.match(glob, name)]
     for name in () if splits else files:
         shard = re.findall(r"^data/(\w+)-\d{5}-of-\d{5}", name)
-        named = filter(None, map(TABLES["splits"].get, re.findall("[a-z]+", name.lower())))
+        # A whole name counts first, as in train/test_cases.csv, and the inner one before the outer.
+        parts = [part.lower().split(".")[0] for part in Path(name).relative_to(folder).parts[::-1]]
+        words = parts + re.findall("[a-z]+", " ".join([Path(name).name.lower(), *parts]))
+        named = filter(None, map(TABLES["splits"].get, words))
         splits.setdefault([*shard, *named, ""][0], []).append(name)
     if unnamed := splits.pop("", None):
         splits.setdefault("train", unnamed)
