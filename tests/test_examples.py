@@ -1,6 +1,7 @@
 """The tasks and scripts of docs/examples, each trained on the tiny model."""
 
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -166,6 +167,7 @@ ASKS, SAYS = {"role": "user", "content": "1"}, {"role": "assistant", "content": 
         ({"prompt": "1", "completion": "2"}, [], "needs `messages`"),
         ({"messages": [SAYS, ASKS, SAYS]}, [], "needs `messages`"),
         ({"messages": [ASKS, SAYS, ASKS]}, [], "needs `messages`"),
+        ({"messages": [ASKS, SAYS, SAYS]}, [], "one reply"),
         ({"messages": [ASKS, SAYS | {"role": "Assistant"}, ASKS, SAYS]}, [], "'Assistant'"),
         ({"messages": [ASKS, SAYS | {"tool_calls": [{"name": "f"}]}]}, [], "only text"),
         ({"messages": [ASKS, SAYS]}, ["--dry-run"], "has no --dry-run"),
@@ -189,6 +191,12 @@ def test_no_easy_problem_is_also_a_demonstration(name, monkeypatch):
     problems, demos = getattr(example("easy", monkeypatch), name)()
     assert len(problems) > 200 and len(demos) >= 240
     assert not identities(problems) & identities(problem for problem, _ in demos)
+
+
+def test_no_two_easy_stories_hold_the_same_calculation(monkeypatch):
+    problems, _ = example("easy", monkeypatch).math()
+    calculations = {(*re.findall(r"\d+", p["problem"]), p["answer"]) for p in problems}
+    assert len(calculations) == len(problems)
 
 
 @pytest.mark.parametrize("name", ["math", "code"])

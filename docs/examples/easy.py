@@ -32,20 +32,18 @@ ORDERS = {
 }
 
 
-def split(rows):
-    """From pairs of a problem and a reply: the problems, and 240 others as demonstrations."""
-    rng.shuffle(rows)
-    return [problem for problem, _ in rows[240:]], [(p, [reply]) for p, reply in rows[:240]]
-
-
 def math():
-    rows, pairs = [], [(a, b) for a in range(3, 10) for b in range(2, a)]
-    for sign, name, (a, b) in product(STORIES, ["Ann", "Ben", "Eva", "Max", "Sam"], pairs):
-        for story in STORIES[sign]:
-            question, shown = f"{story.format(name, a, b)} How many pens?", rng.choice("+-*")
-            reply = rf"{a} {shown} {b} = \boxed{{{OPERATIONS[shown](a, b)}}}"
-            rows.append(({"problem": question, "answer": str(OPERATIONS[sign](a, b))}, reply))
-    return split(rows)
+    """A calculation is in one problem only, so no training story gives a held-out one away."""
+    problems, demos, pairs = [], [], [(a, b) for b in range(2, 10) for a in range(b + 1, 17)]
+    for sign, (a, b) in product(STORIES, pairs):
+        name, shown = rng.choice(["Ann", "Ben", "Eva", "Max", "Sam"]), rng.choice("+-*")
+        stories = [f"{story.format(name, a, b)} How many pens?" for story in STORIES[sign]]
+        rng.shuffle(stories)
+        answer = str(OPERATIONS[sign](a, b))
+        reply = rf"{a} {shown} {b} = \boxed{{{OPERATIONS[shown](a, b)}}}"
+        problems.append({"problem": stories[0], "answer": answer})
+        demos.append(({"problem": stories[1], "answer": answer}, [reply]))
+    return problems, demos
 
 
 def code():
@@ -56,7 +54,8 @@ def code():
         for order in ORDERS[sign]:
             reply = f"```python\ndef f(x):\n    return x {rng.choice('+-*')} {n}\n```"
             rows.append(({"problem": order.format(n), "tests": tests}, reply))
-    return split(rows)
+    rng.shuffle(rows)
+    return [problem for problem, _ in rows[240:]], [(p, [reply]) for p, reply in rows[:240]]
 
 
 def wordle():

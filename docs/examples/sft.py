@@ -10,6 +10,7 @@ the loss  -(A * logp)  is just  -logp,  the cross-entropy of the replies.
 """
 
 import random
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -20,8 +21,6 @@ import nano_grpo as grpo
 from plumbing import models, process, settings
 from plumbing.data import load_problems
 from plumbing.messages import UserError, say, shorten
-
-ROLES = ("system", "user", "assistant", "tool")
 
 
 def demonstration(messages, chat):
@@ -66,20 +65,20 @@ def train(demos, cfg):
     say(f"Done. The model is in {cfg.out}.")
 
 
-def is_plain(message):
+def role(message):
     is_text = isinstance(message, dict) and isinstance(message.get("content"), str)
-    return is_text and message.get("role") in ROLES and not message.get("tool_calls")
+    return message.get("role") if is_text and not message.get("tool_calls") else None
 
 
 def messages_of(row):
     """Refuse a chat that `demonstration` would read only in part."""
-    match row.get("messages"):
-        case [{"role": "system" | "user"}, *_, {"role": "assistant"}] as chat:
-            if all(map(is_plain, chat)):
-                return chat
+    messages = row["messages"] if isinstance(row.get("messages"), list) else []
+    roles = "".join(f"{role(message)} " for message in messages)
+    if re.fullmatch("(((system|user|tool) )+assistant )+", roles):
+        return messages
     raise UserError(
-        f"Each row needs `messages`, each with a role ({', '.join(ROLES)}) and only text as its "
-        f"content, from a prompt to the assistant's last reply. One is {shorten(repr(row), 300)}."
+        "Each row needs `messages`: prompts (system, user or tool), each followed by one reply "
+        f"(assistant), with only text as their content. One is {shorten(repr(row), 300)}."
     )
 
 
