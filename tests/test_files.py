@@ -1,9 +1,11 @@
 """Local files, from their bytes to the problems that a task receives."""
 
+import bz2
 import csv
 import datetime
 import gzip
 import json
+import lzma
 
 import pyarrow
 import pyarrow.parquet
@@ -91,9 +93,12 @@ def test_usual_encodings_are_read(load, encoding):
 
 
 @pytest.mark.parametrize(("suffix", "text"), [("csv", CSV), ("jsonl", json.dumps(ROWS))])
-def test_gzipped_text_is_read_and_named_as_the_file_inside(load, tmp_path, suffix, text):
-    assert load(gzip.compress(text.encode("utf-16")), f"{suffix}.gz") == ROWS
-    assert load_problems(str(tmp_path / f"data.{suffix}.gz"), "mine.py").name == "data"
+@pytest.mark.parametrize(
+    ("end", "packer"), [("gz", gzip), ("GZ", gzip), ("bz2", bz2), ("xz", lzma)]
+)
+def test_packed_text_is_read_and_named_as_the_file_in_it(load, tmp_path, suffix, text, end, packer):
+    assert load(packer.compress(text.encode("utf-16")), f"{suffix}.{end}") == ROWS
+    assert load_problems(str(tmp_path / f"data.{suffix}.{end}"), "mine.py").name == "data"
 
 
 SEMICOLONS = 'question;answer;nums\nCafé, or “tea”?;007;[1, 2]\n"Two\nlines";NA;[3]\n'
@@ -216,6 +221,8 @@ REFUSED = {
     "not parquet": ("parquet", "q,answer\n", "not a whole Parquet file"),
     "not gzip": ("jsonl.gz", '{"q": 1}', "Not a gzipped file"),
     "cut gzip": ("csv.gz", gzip.compress(CSV.encode())[:-9], "ended before"),
+    "not bz2": ("csv.bz2", CSV, "Invalid data"),
+    "not xz": ("csv.xz", CSV, "not supported"),
     "other format": ("xlsx", "", "Save it as one of"),
 }
 

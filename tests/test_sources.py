@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import json
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import datasets
@@ -195,11 +196,22 @@ def test_humaneval_is_its_lone_test_split(hub):
     assert load_problems("humaneval", "code").problems[0]["tests"]["fn_name"] == "f"
 
 
-def test_folder_in_a_format_that_only_datasets_reads(tmp_path):
+def test_compressed_shard_leaves_the_values_of_its_split_as_they_are(tmp_path):
+    (tmp_path / "packed").mkdir()
+    (tmp_path / "packed/train_a.csv").write_bytes(content("a.csv"))
+    (tmp_path / "packed/train_b.csv.bz2").write_bytes(bz2.compress(content("b.csv")))
+    assert questions(str(tmp_path / "packed")) == ["a.csv", "b.csv"]
+
+
+@pytest.mark.parametrize(("suffix", "answer"), [("jsonl", "007"), ("csv", "7")])
+def test_folder_that_only_datasets_reads_warns_if_values_change(tmp_path, capsys, suffix, answer):
     (tmp_path / "zipped").mkdir()
-    for name in ("train.jsonl", "test.jsonl"):
-        (tmp_path / "zipped" / f"{name}.bz2").write_bytes(bz2.compress(content(name)))
-    assert questions(str(tmp_path / "zipped")) == ["train.jsonl"]
+    for name in (f"train.{suffix}", f"test.{suffix}"):
+        with zipfile.ZipFile(tmp_path / "zipped" / f"{name}.zip", "w") as packed:
+            packed.writestr(name, content(name))
+    problems = load_problems(str(tmp_path / "zipped"), "mine.py").problems
+    assert problems == [{"question": f"train.{suffix}", "answer": answer}]
+    assert ("007 is 7" in capsys.readouterr().out) == (answer == "7")
 
 
 def test_folder_from_save_to_disk(tmp_path):

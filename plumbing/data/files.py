@@ -1,9 +1,11 @@
 """A file's rows, with tidy column names, whatever its format and however it was saved."""
 
 import ast
+import bz2
 import csv
 import gzip
 import json
+import lzma
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -18,6 +20,7 @@ from plumbing.messages import UserError, say
 from plumbing.protocols import Problem as Row
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+PACKED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()
 MAX_ROW_SIZE = 128 * 2**20  # characters; the large rows are code problems with their tests
 MAX_NESTING = 64
@@ -28,8 +31,12 @@ NAME = re.compile(r"#|[^\W\d].{0,100}")
 USUAL_COLUMNS = {"word", "problem", "question", "prompt", "answer", "nums", "target"}
 
 
+def unpacked(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in PACKED else path
+
+
 def file_type(name: str | Path) -> str:
-    return Path(str(name).lower().removesuffix(".gz")).suffix
+    return unpacked(Path(name)).suffix.lower()
 
 
 def read_rows(path: Path, released: bool = False) -> Iterator[Row]:
@@ -54,12 +61,12 @@ def read_rows(path: Path, released: bool = False) -> Iterator[Row]:
         raise UserError(f"{path} is not text that we can read. Save it as UTF-8.") from None
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a whole Parquet file: {error}") from None
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', '') or error}.") from None
 
 
 def _lines(path: Path) -> Iterator[str]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    opener = PACKED.get(path.suffix.lower(), open)
     with opener(path, "rb") as file:  # all of it: the first accent may be in the last row
         found = chardet.detect(file.read(), include_encodings=ENCODINGS, max_bytes=file.tell() + 1)
     with opener(path, "rt", encoding=found["encoding"] or "utf-8") as file:

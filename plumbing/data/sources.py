@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from plumbing.data import puzzles
-from plumbing.data.files import BATCH_ROWS, SUFFIXES, Row, arrow_rows, file_type, read_rows
+from plumbing.data.files import BATCH_ROWS, SUFFIXES, arrow_rows, file_type, read_rows, unpacked
 from plumbing.data.layouts import LAYOUTS, TABLES
 from plumbing.graders.words import secrets
-from plumbing.messages import UserError, choices
+from plumbing.messages import UserError, choices, say
+from plumbing.protocols import Problem as Row
 
 
 class Source(NamedTuple):
@@ -56,7 +57,7 @@ def _resolve(spec: str) -> Source | None:
     if spec in SOURCES or not spec:
         return SOURCES.get(spec)
     if path.is_file():
-        return Source(Path(path.name.removesuffix(".gz")).stem, path=path)
+        return Source(unpacked(path).stem, path=path)
     location, config, split = (*spec.split(":"), "", "")[:3]
     if location and (folder := Path(location).expanduser().resolve()).is_dir():
         return Source(folder.name, None, str(folder), config or None, split or None)
@@ -134,6 +135,8 @@ def _dataset_rows(source: Source, for_eval: bool, released: bool) -> Iterable[Ro
         if files and all(file_type(name) in SUFFIXES for name in files):
             return chain.from_iterable([read_rows(fetch(name)) for name in files])
         loaded = datasets.load_dataset(source.hub_id, source.config if released else config)
+        if choose(loaded).builder_name == "csv":
+            say(f"Warning: `datasets` read {source.hub_id}, so 007 is 7. Give us the CSV itself.")
     chosen = choose(loaded) if isinstance(loaded, dict) else loaded
     return arrow_rows(chosen.with_format("arrow").iter(BATCH_ROWS), source.hub_id)
 
