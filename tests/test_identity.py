@@ -231,6 +231,16 @@ def test_python_rows_for_one_of_our_tasks_are_weights_too(data_of):
     assert data_of(task="countdown", data="rows.py").train == [puzzle] * 3
 
 
+@pytest.mark.parametrize("queued", [{"steps_per_sample": 4}, {"tied": "resample"}])
+def test_python_rows_that_a_checkpoint_could_not_hold_are_refused_at_the_start(data_of, queued):
+    Path("rows.py").write_text("def problems(): return [{'question': 'q', 'check': lambda: 1}]")
+    assert data_of(data="rows.py").train[0]["check"]() == 1
+    with pytest.raises(UserError, match=r"rows\.py cannot be pickled .*lambda"):
+        data_of(data="rows.py", **queued)
+    Path("rows.py").write_text(PYTHON)
+    assert len(data_of(data="rows.py", **queued).train) == 58
+
+
 @pytest.mark.parametrize("code", ["", "problems = [{}]", "def problems(): return ['a']"])
 def test_python_file_without_rows_is_refused(data_of, code):
     Path("rows.py").write_text(code)

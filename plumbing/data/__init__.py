@@ -1,6 +1,7 @@
 """A run's problems: those to train on, those to evaluate on, and those that were dropped."""
 
 import json
+import pickle
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -111,6 +112,8 @@ class Data:
         self.train, held_out = self.same.hold_out(problems, more.holdout)
         if held_out:
             self.eval_sets = {"holdout": held_out, **self.eval_sets}
+        if cfg.data.endswith(".py") and (more.steps_per_sample > 1 or more.tied == "resample"):
+            _check_savable(self.train, cfg.data)
         self.fingerprint = self.same.fingerprint(self.train, held_out)
         evaluated = [problem for found in self.eval_sets.values() for problem in found]
         for column in more.eval_by:
@@ -183,6 +186,16 @@ def check_column(name: str, problems: Sequence[Problem], where: str) -> None:
     if name not in (known := dict.fromkeys(column for problem in problems for column in problem)):
         remedy = choices(name, known) if known else "There is no problem."
         raise UserError(f"{where}: there is no column {name}. {remedy}")
+
+
+def _check_savable(problems: list[Problem], source: str) -> None:
+    try:
+        pickle.dumps(problems)
+    except Exception as error:
+        raise UserError(
+            f"A checkpoint holds the queue's problems, and those of {source} cannot be pickled "
+            f"({error}). Keep plain values in the rows, and make that one in the task."
+        ) from error
 
 
 def _statements(problems: list[Problem]) -> list[str]:
