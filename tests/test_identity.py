@@ -45,7 +45,7 @@ def data_of(tmp_path, monkeypatch):
         for name, some in (("rows", rows), ("more", evaluated)):
             Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in some))
         usual = {"task": "task.py", "data": "rows.jsonl", "holdout": 0}
-        cfg = Config(**usual | settings, eval_data=("more.jsonl",) if evaluated else ())
+        cfg = Config(**usual | {"eval_data": ("more.jsonl",) if evaluated else ()} | settings)
         return Data(cfg, Task(cfg), encode, saved)
 
     return data_of
@@ -239,6 +239,16 @@ def test_python_rows_that_a_checkpoint_could_not_hold_are_refused_at_the_start(d
         data_of(data="rows.py", **queued)
     Path("rows.py").write_text(PYTHON)
     assert len(data_of(data="rows.py", **queued).train) == 58
+
+
+@pytest.mark.parametrize("flags", [{"data": "odd.py"}, {"data": "ok.py", "eval_data": ("odd.py",)}])
+def test_python_rows_that_ranks_could_not_exchange_are_refused_too(data_of, monkeypatch, flags):
+    Path("ok.py").write_text(PYTHON)
+    Path("odd.py").write_text("def problems(): return [{'question': 'q', 'check': lambda: 1}]")
+    assert data_of(**flags).train
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UserError, match=r"odd\.py cannot be pickled .*ranks"):
+        data_of(**flags)
 
 
 @pytest.mark.parametrize("code", ["", "problems = [{}]", "def problems(): return ['a']"])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from plumbing import ranks
 from plumbing.data import layouts, order, puzzles
 from plumbing.data.identity import RULE, Identity, near_duplicates, problem_key, without_repeats
 from plumbing.data.order import PassRates, read_pass_rates
@@ -112,8 +113,6 @@ class Data:
         self.train, held_out = self.same.hold_out(problems, more.holdout)
         if held_out:
             self.eval_sets = {"holdout": held_out, **self.eval_sets}
-        if cfg.data.endswith(".py") and (more.steps_per_sample > 1 or more.tied == "resample"):
-            _check_savable(self.train, cfg.data)
         self.fingerprint = self.same.fingerprint(self.train, held_out)
         evaluated = [problem for found in self.eval_sets.values() for problem in found]
         for column in more.eval_by:
@@ -135,13 +134,17 @@ class Data:
 
     def _load(self, source: str, for_eval: bool) -> tuple[str, list[Problem]]:
         found = load_problems(source, self._task.name, for_eval=for_eval, same=self.same)
-        limit = min(extras(self._cfg).max_prompt_tokens, self._cfg.max_model_len - 1)
+        more = extras(self._cfg)
+        limit = min(more.max_prompt_tokens, self._cfg.max_model_len - 1)
         problems = fitting(found.problems, self._task, self._encode, limit)
         if not problems:
             raise UserError(
                 f"Every prompt of {source} has more than {limit} tokens. "
                 "Raise --max-prompt-tokens and --max-model-len."
             )
+        queued = not for_eval and (more.steps_per_sample > 1 or more.tied == "resample")
+        if source.endswith(".py") and (queued or ranks.count() > 1):
+            _check_picklable(problems, source)
         found.dropped[f"prompt over {limit} tokens"] += len(found.problems) - len(problems)
         self.dropped.setdefault(found.name, Counter()).update(found.dropped)
         return found.name, problems
@@ -188,13 +191,13 @@ def check_column(name: str, problems: Sequence[Problem], where: str) -> None:
         raise UserError(f"{where}: there is no column {name}. {remedy}")
 
 
-def _check_savable(problems: list[Problem], source: str) -> None:
+def _check_picklable(problems: list[Problem], source: str) -> None:
     try:
         pickle.dumps(problems)
     except Exception as error:
         raise UserError(
-            f"A checkpoint holds the queue's problems, and those of {source} cannot be pickled "
-            f"({error}). Keep plain values in the rows, and make that one in the task."
+            f"The rows of {source} cannot be pickled ({error}), as they must be to save a queue or "
+            "to pass between ranks. Keep plain values in them, and make that one in the task."
         ) from error
 
 
