@@ -30,7 +30,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -714,7 +714,11 @@ class Queue:
 
 
 def save(trainer: Trainer, chat: Chat, folder: Path, queue: Queue | None = None) -> None:
-    state = {"queue": asdict(queue)} if queue else {}
+    def plain(episode: Episode) -> dict[str, Any]:  # asdict would flatten a problem's objects too
+        return {f.name: getattr(episode, f.name) for f in fields(episode)}
+
+    groups = [list(map(plain, group)) for group in queue.groups] if queue else []
+    state = {"queue": vars(queue) | {"groups": groups}} if queue else {}
     trainer.engine.save_checkpoint(
         folder, "resume", state, save_latest=False, exclude_frozen_parameters=True
     )
@@ -728,7 +732,7 @@ def save(trainer: Trainer, chat: Chat, folder: Path, queue: Queue | None = None)
 def restore(trainer: Trainer, folder: Path) -> Queue | None:
     _, state = trainer.engine.load_checkpoint(folder, "resume", load_module_strict=False)
     if saved := state.get("queue"):
-        groups = [[Episode(**fields) for fields in group] for group in saved["groups"]]
+        groups = [[Episode(**values) for values in group] for group in saved["groups"]]
         return Queue(groups, saved["sampled_at"], saved["draws"])
     return None
 

@@ -19,6 +19,7 @@ from textbook import textbook_gradient
 
 import nano_grpo as grpo
 from plumbing.messages import UserError
+from plumbing.run_folder import read_metrics
 
 
 def steps_of(count, ties=lambda number: False, **settings):
@@ -128,6 +129,28 @@ def test_a_run_resumes_exactly_in_mid_queue_and_wakes_vllm_only_to_sample(letter
         [1 - 2 / row["sampled_groups"] for row in rows]
     )
     assert max(row["sampled_groups"] for row in rows) > 2
+
+
+OWN_CLASS = """
+from dataclasses import dataclass
+
+@dataclass
+class Topic:
+    number: int
+
+def problems():
+    return [{"topic": Topic(number)} for number in range(14)]
+"""
+
+
+def test_a_problems_own_objects_come_back_whole_from_a_saved_queue(letters, tmp_path):
+    (tmp_path / "rows.py").write_text(OWN_CLASS)
+    flags = [*letters, "--data", tmp_path / "rows.py", "--steps-per-sample", 2, "--eval-every", 0]
+    for steps in (1, 2):
+        train(*flags, "--steps", steps, "--resume", "--out", tmp_path / "run")
+    last = read_metrics(tmp_path / "run", "episodes.jsonl")[-1]
+    assert untimed_metrics(tmp_path / "run")[-1]["staleness"] == 1
+    assert last["step"] == 2 and str(last["problem"]["topic"]).startswith("Topic(number=")
 
 
 def test_a_step_whose_groups_all_tie_goes_on_without_an_update(letters, tmp_path):
