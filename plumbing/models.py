@@ -47,10 +47,18 @@ def _reading(model: str, what: str) -> Iterator[Any]:
         raise UserError(f"Cannot read the {what} of the model {model}: {cause}") from error
 
 
+@cache
+def _commit(model: str) -> dict[str, Any]:
+    """The argument that takes all of a model's files from one commit, even if its branch moves."""
+    from transformers.utils import resolve_revision
+
+    return {"revision": resolve_revision(model)}
+
+
 def _file(model: str, name: str, needed: bool = False) -> Any:
     from transformers.utils import cached_file
 
-    return cached_file(model, name, _raise_exceptions_for_missing_entries=needed)
+    return cached_file(model, name, _raise_exceptions_for_missing_entries=needed, **_commit(model))
 
 
 @cache
@@ -68,8 +76,9 @@ def base_of(model: str) -> str:
 @cache
 def model_config(model: str) -> Any:
     with _reading(model, "config") as transformers:
-        base = base_of(model)
-        return model_config(base) if base else transformers.AutoConfig.from_pretrained(model)
+        if base := base_of(model):
+            return model_config(base)
+        return transformers.AutoConfig.from_pretrained(model, **_commit(model))
 
 
 def tokenizer(model: str) -> Any:
@@ -77,7 +86,7 @@ def tokenizer(model: str) -> Any:
         return tokenizer(base_of(model))
     config = model_config(model)
     with _reading(model, "tokenizer") as transformers:
-        found = transformers.AutoTokenizer.from_pretrained(model, config=config)
+        found = transformers.AutoTokenizer.from_pretrained(model, config=config, **_commit(model))
         if not found.encode("a 1", add_special_tokens=False):  # what a folder without one gives
             raise ValueError("it has no tokenizer files")
         return found
@@ -115,9 +124,10 @@ def _rewritten(name: str, dtype: str) -> str:
         if base:
             import peft
 
-            policy = peft.PeftModel.from_pretrained(model, name, torch_device="cpu")
+            commit = _commit(name)
+            policy = peft.PeftModel.from_pretrained(model, name, torch_device="cpu", **commit)
             placed = peft.get_peft_model_state_dict(policy)  # peft only warns of a misfit
-            if misfits := placed.keys() ^ peft.load_peft_weights(name, "cpu").keys():
+            if misfits := placed.keys() ^ peft.load_peft_weights(name, "cpu", **commit).keys():
                 raise ValueError(f"the adapter does not fit {base}: see {min(misfits)}")
             before, model = policy(tokens).logits, policy.merge_and_unload()
             if not torch.allclose(before, model(tokens).logits, atol=1e-2):

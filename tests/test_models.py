@@ -3,13 +3,17 @@
 import json
 import os
 import shutil
+import threading
 from functools import partial
+from hashlib import sha1
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import peft
 import pytest
 import torch
-from helpers import config, saved_weights, stock_model, untimed_metrics
+from helpers import config, disturb, same_weights, saved_weights, stock_model, untimed_metrics
+from huggingface_hub import HfApi, constants
 from launch import train
 from transformers import AutoConfig, AutoTokenizer
 
@@ -150,11 +154,76 @@ def test_a_type_that_cannot_train_is_refused_by_its_config_alone(tmp_path, kind,
 # ---- Downloads ----
 
 
+class PushedHub(BaseHTTPRequestHandler):
+    """One repository. Its main branch moves to the second commit once it has been asked for."""
+
+    def do_HEAD(self):
+        hub, (revision, _, name) = self.server, self.path.partition("/resolve/")[2].partition("/")
+        commit = revision if revision in hub.commits else hub.main
+        hub.main, file = "b" * 40, hub.commits[commit] / name
+        if "/tree/" in self.path:
+            body = b"[]"
+        elif self.path.startswith("/api/"):
+            body = json.dumps({"id": "a/b", "sha": commit}).encode()
+        else:
+            body = file.read_bytes() if file.exists() else b""
+        self.send_response(200 if body else 404)
+        self.send_header("X-Other" if body else "X-Error-Code", "EntryNotFound")
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("ETag", sha1(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+
+@pytest.fixture
+def pushed_hub(monkeypatch, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), PushedHub)
+    server.main, server.commits = "a" * 40, {c * 40: tmp_path / c for c in "ab"}
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    address = f"http://127.0.0.1:{server.server_port}"
+    path = "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + path)
+    monkeypatch.setattr("transformers.utils.hub.hf_api", HfApi)
+    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+    yield server.commits.values()
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_push_during_a_download_does_not_mix_two_commits(pushed_hub, tiny):
+    first, second = pushed_hub
+    shutil.copytree(tiny, first)
+    shutil.copytree(tiny, second)
+    disturb(model := stock_model(tiny))
+    model.save_pretrained(second)
+    models.tokenizer("someone/pushed")
+    folder = Path(models.model_folder("someone/pushed"))
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        assert (folder / name).read_bytes() == (first / name).read_bytes()
+
+
+def test_a_push_during_a_download_does_not_mix_two_adapters(pushed_hub, tiny):
+    first, second = pushed_hub
+    adapter_of(tiny, first, lora_alpha=8)
+    adapter_of(tiny, second, lora_alpha=32)
+    merged, expected = (models.model_folder(name) for name in ("someone/lora", str(first)))
+    assert same_weights(saved_weights(Path(merged)), saved_weights(Path(expected)))
+
+
 @pytest.mark.parametrize("error", [OSError(28, "No space left"), Exception("peer closed")], ids=str)
 def test_a_failed_download_is_named_as_one(monkeypatch, error):
     def download(*_, **__):
         raise error
 
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("transformers.utils.hub.hf_hub_download", download)
     with pytest.raises(UserError, match=f"its download failed.*{error.args[-1]}"):
         models._downloaded("nobody/none")
