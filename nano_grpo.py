@@ -12,7 +12,7 @@ likely and its worse ones less. That is Group Relative Policy Optimization (arXi
             advantages = (r - mean(r)) / std(r)                   # better or worse than the rest?
             for attempt, A in zip(group, advantages):
                 logp = log_probabilities(model, attempt)          # one for each token it chose
-                losses += -(A * logp)
+                losses.extend(-(A * logp))
         mean(losses).backward()
         optimizer.step()                                          # DeepSpeed updates the weights
         sync(model)                                               # and vLLM gets a copy
@@ -209,8 +209,8 @@ class Sampler:
         def request_reply(name: str) -> None:
             # Each reply has a seed of its own, made from a `label` such as "step 3".
             episode = playing[name]
-            seed = random.Random(f"{cfg.seed} {label} {name} {len(episode.replies)}")
-            params = self.params(cfg, seed.getrandbits(63), top_p)
+            rng = random.Random(f"{cfg.seed} {label} {name} {len(episode.replies)}")
+            params = self.params(cfg, rng.getrandbits(63), top_p)
             server.add_request(name, {"prompt_token_ids": list(episode.tokens)}, params)
 
         groups, passes = {}, 0
@@ -340,7 +340,7 @@ def is_kept(episode: Episode, cfg: Config) -> bool:
 
 
 def is_tied(group: Group) -> bool:
-    return not any(np.any(episode.advantage) for episode in group)  # A may be an array, per token
+    return not any(np.any(episode.advantage) for episode in group)  # a fork may give A per token
 
 
 # ---- 4. Loss weights: what counts, and how much --------------------------------------------------
@@ -551,7 +551,7 @@ class Trainer:
     @torch.no_grad()
     def reference_logprobs(self, episodes: Sequence[Episode], cfg: Config) -> Tensor:
         with self.wrapped.disable_adapter() if cfg.lora_rank else nullcontext():
-            model = self.reference or self.model
+            model = self.reference or self.model  # with LoRA off, the policy is the reference
             return token_logprobs(model, episodes, cfg, with_entropy=False)[0]
 
     def backward(self, batch: Sequence[Episode], fixed: dict[str, Tensor], cfg: Config) -> Any:
@@ -793,7 +793,7 @@ def run(cfg: Config) -> None:
             report.log(0, evaluate(sampler, data, cfg))
         for step in range(folder.step + 1, cfg.steps + 1):
             sampler.passes = 0
-            groups, seen = queue.take(step, sample, cfg)  # with their rewards and advantages
+            groups, seen = queue.take(step, sample, cfg)  # may sync and sample; gives advantages
             assign_weights(groups, cfg)
             if not sampler.llm.llm_engine.is_sleeping():
                 with report.timed("sync"):
