@@ -107,6 +107,21 @@ def test_a_short_question_is_not_taken_for_a_number(text, is_question):
     assert (problem["problem"] == text) == is_question
 
 
+@pytest.mark.parametrize("text", ["17-9", "2.5-1", "9-(4-1)", "-3-4"])
+def test_a_subtraction_that_may_be_a_number_is_not_guessed_at(text):
+    row = {"problem": text, "answer": "8"}
+    with pytest.raises(UnusableRow, match="a subtraction or a question's number"):
+        math_row(row | {"prompt": "Compute this."})
+    assert math_row(row)["problem"] == text
+    assert math_row(row | {"prompt": f"What is {text}?"})["problem"] == f"What is {text}?"
+    assert math_row(row | {"prompt": "Compute this."}, released=True)["problem"] == text
+
+
+@pytest.mark.parametrize("number", ["2024-I-1", "Exercise 3-12", "3.12"])
+def test_a_number_that_is_no_subtraction_gives_way_to_the_question(number):
+    assert math_row({"problem": number, "question": "Why?", "answer": "8"})["problem"] == "Why?"
+
+
 def test_list_of_numbers_is_one_answer():
     problem = math_row({"problem": "Give the point (x, y).", "answer": [3, 4]})
     replies = [rf"\boxed{{{answer}}}" for answer in ("(3,4)", "3", "4", "(4,3)")]
