@@ -71,6 +71,13 @@ def test_unbounded_means_take_students_interval():
     assert mean([7]) == (7, None, None)
 
 
+@pytest.mark.parametrize("value", [0, 0.1, 512])
+def test_problems_that_all_agree_give_no_interval_rather_than_a_certain_one(value):
+    counts = pd.Series([2, 3, 7])
+    found = summary.mean(value * counts, counts)
+    assert found == {"mean": pytest.approx(value), "low": None, "high": None}
+
+
 def scores_of(samples, solved, tokens=None):
     """Problems of which these many samples were solved."""
     rows = []

@@ -16,7 +16,7 @@ from plumbing.evaluation.exams import as_number, column, where
 from plumbing.evaluation.results import Results, Row, json_line, small
 from plumbing.messages import printable, say, shorten
 
-Estimate = dict[str, Any]  # mean, low and high. One problem may give no interval, and none no mean
+Estimate = dict[str, Any]  # mean, low and high. The last two may be None
 Scores = Mapping[str, pd.DataFrame]  # by exam, as `results.tally` gives them
 
 NO_CORRECT = "The task has no part named `correct`, so solved means a reward of 1 or more."
@@ -36,9 +36,11 @@ def share(values: pd.Series) -> Estimate:
 def mean(sums: pd.Series, counts: pd.Series, floor: float = -math.inf) -> Estimate | None:
     """The mean over episodes, from each problem's sum and count, with Student's interval."""
     sums, counts = sums[counts > 0], counts[counts > 0]
-    if len(sums) < 2:
-        return {"mean": (sums / counts).item(), "low": None, "high": None} if len(sums) else None
+    if sums.empty:
+        return None
     centre = sums.sum() / counts.sum()
+    if all(math.isclose(each, centre, abs_tol=1e-12) for each in sums / counts):
+        return {"mean": centre, "low": None, "high": None}  # no spread seen is not certainty
     margin = stats.t.ppf(0.975, len(sums) - 1) * (sums - centre * counts).sem() / counts.mean()
     return {"mean": centre, "low": max(floor, centre - margin), "high": centre + margin}
 
