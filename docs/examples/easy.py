@@ -60,13 +60,13 @@ def code():
 
 def wordle():
     """Every secret begins with S. The demonstrations are lost games of two random guesses."""
-    others = [word for word in secrets() if word[0] != "s"]
-    demos = []
+    words, demos = secrets(), []
+    others = [word for word in words if word[0] != "s"]
     for word in rng.sample(others, 240):
-        guesses = rng.sample([guess for guess in secrets() if guess != word], 2)
+        guesses = rng.sample([guess for guess in words if guess != word], 2)
         replies = [f"<guess>[{guess}]</guess>" for guess in guesses]
         demos.append(({"word": word, "max_turns": 2}, replies))
-    return [{"word": word} for word in secrets() if word not in others], demos
+    return [{"word": word} for word in words if word not in others], demos
 
 
 def countdown():
