@@ -2,13 +2,16 @@
 
 import gc
 import importlib
+import sys
 
 from plumbing import process
 
 process.prepare_libraries()
 for name in (
     "transformers.models.qwen2.modeling_qwen2 vllm.entrypoints.llm vllm.v1.worker.cpu_worker "
-    "vllm.model_executor.models.qwen2 deepspeed peft matplotlib.figure nano_grpo"
+    "vllm.model_executor.models.qwen2 deepspeed peft nano_grpo plumbing.evaluation.figures "
+    "matplotlib.figure matplotlib.backends.backend_agg compressed_tensors"
 ).split():
     importlib.import_module(name)
+assert sys.modules["deepspeed"].ops.__compatible_ops__  # its first reading probes the CPU for 1 s
 gc.freeze()  # vLLM collects garbage several times as it starts
