@@ -92,7 +92,7 @@ def math_row(row: Row, released: bool = False) -> Row:
         raise UnusableRow(MISSING, "problem (or question, prompt, messages) and answer or solution")
     worded = (chat for chat in asked if released or not re.fullmatch(MATH["numbering"], chat[1]))
     system, text = next(worded, asked[0])
-    if re.fullmatch(MATH["subtraction"], asked[0][1]) and asked[0][1] not in text:
+    if re.fullmatch(MATH["subtraction"], first := asked[0][1]) and first not in text:
         raise UnusableRow("a subtraction or a question's number, as 3-12: keep one question column")
     text = text.removeprefix(MATH["dapo_opening"]).removesuffix(MATH["dapo_closing"]).strip()
     if not released:
