@@ -26,6 +26,8 @@ from plumbing.sandbox import Limits, tested_pool
 
 __all__ = ["build_prompt", "reward"]
 
+LAYOUT = "code"  # how a dataset's rows become problems: plumbing/layouts/code.py
+
 # A recipe's `task_args` reach us as keys of the problem, and replace these.
 DEFAULTS = {
     "sandboxes": 10,  # programs running at once

@@ -14,6 +14,8 @@ from typing import Any
 
 __all__ = ["build_prompt", "reward"]
 
+LAYOUT = "countdown"  # how a dataset's rows become problems: plumbing/layouts/countdown.py
+
 RULES = (
     "Using each of the numbers {nums} exactly once, write an expression that equals {target}. "
     "You may use +, -, *, / and parentheses. Work it out inside <think> </think> tags, then give "

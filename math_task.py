@@ -12,6 +12,8 @@ from plumbing.graders.maths import equivalent
 
 __all__ = ["build_prompt", "reward"]
 
+LAYOUT = "math"  # how a dataset's rows become problems: plumbing/layouts/math.py
+
 INSTRUCTION = r"Please reason step by step, and put your final answer within \boxed{}."
 # A box with something in it. "I put it in \boxed{}" and "the \boxed command" only mention one.
 BOX = re.compile(r"\\boxed\s*(?=\{(?![\s.]*\}|\\[lc]?dots\})|-?\d|-?\\[a-z]|[A-Za-z]\$)")

@@ -156,6 +156,7 @@ class Episode:
     advantage: float = 0.0  # how much better than its group it did (section 3)
     weight: float = 0.0  # how much each of its chosen tokens counts in the loss (section 4)
     age: int = 0  # the steps from its sampling to its use (section 9)
+    evaluating: bool = False  # is it played for a score, and not to learn from?
     state: dict[str, Any] = field(default_factory=dict)  # the task's own, such as a game's board
 
     def extend(self, tokens: Sequence[int], logprobs: Sequence[float] | None = None) -> None:

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from plumbing import process, run_folder
-from plumbing.evaluation.figures import STYLE
+from plumbing.figures import STYLE
 from plumbing.messages import UserError, choices, flag
 
 COSTS = {"steps": "Training steps", "episodes": "Episodes", "passes": "Decoding passes"}

@@ -100,6 +100,7 @@ class Task(Protocol):
     """What data/ asks of tasks.Task."""
 
     name: str
+    layout: str | None
 
     def build_prompt(self, problem: Problem, replies: Sequence[str]) -> list[Message]: ...
     def rehearse(self, problem: Problem, reply: str) -> None: ...

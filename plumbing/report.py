@@ -149,7 +149,7 @@ def _evaluations(row: Mapping[str, Any]) -> list[str]:
 
 
 def draw_curves(run: Path) -> None:
-    from plumbing.evaluation import figures
+    from plumbing import figures
 
     run_folder.write(run / "curves.png", figures.curves(run_folder.read_metrics(run)))
 

@@ -102,7 +102,9 @@ def needs_group(task: Any) -> bool:
 
 
 def _made_up_episode(problem: Problem) -> Any:
-    return SimpleNamespace(problem=problem, state={}, replies=[], lengths=[], truncated=False)
+    return SimpleNamespace(
+        problem=problem, state={}, replies=[], lengths=[], truncated=False, evaluating=False
+    )
 
 
 class Task:
@@ -113,6 +115,7 @@ class Task:
         self.name = task_name(cfg.task)
         self._options = {**_options(extras(cfg).task_args), "max_turns": extras(cfg).max_turns}
         self._module = _load(self.path)
+        self.layout: str | None = getattr(self._module, "LAYOUT", None)
         self._watchdog = Watchdog(extras(cfg).reward_timeout)
 
     def _call(self, name: str, problem: Problem, replies: Sequence[str], **more: Any) -> Any:

@@ -3,8 +3,7 @@ import json
 
 import pytest
 
-from plumbing import run_folder
-from plumbing.evaluation import figures
+from plumbing import figures, run_folder
 from plumbing.evaluation.comparison import arms, caveats, compare, read_runs
 from plumbing.messages import UserError
 

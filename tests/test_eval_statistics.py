@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from plumbing.evaluation import TABLES, Exam, summary
 from plumbing.evaluation.exams import where
-from plumbing.evaluation.figures import markdown
 from plumbing.evaluation.results import tally
+from plumbing.figures import markdown
 from plumbing.messages import UserError
 
 

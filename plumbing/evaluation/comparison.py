@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from plumbing import run_folder
+from plumbing import figures, run_folder
 from plumbing.data.identity import RULE, grouped
-from plumbing.evaluation import figures
 from plumbing.evaluation.exams import as_number, as_text
 from plumbing.evaluation.results import claim
 from plumbing.messages import UserError, choices, printable, say

@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 from scipy import stats
 
-from plumbing import run_folder
-from plumbing.evaluation import TABLES, Exam, Options, figures
+from plumbing import figures, run_folder
+from plumbing.evaluation import TABLES, Exam, Options
 from plumbing.evaluation.candidates import Candidate
 from plumbing.evaluation.exams import as_number, column, where
 from plumbing.evaluation.results import Results, Row, json_line, small
