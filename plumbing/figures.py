@@ -1,4 +1,4 @@
-"""Every figure and table that we show. A figure is as wide as a paper's page."""
+"""Draw panels of curves by training step. A figure is as wide as a paper's page."""
 
 import io
 import math
@@ -7,15 +7,20 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import pandas as pd
-from tabulate import tabulate
 
 from plumbing.messages import printable
 
 STYLE = str(Path(__file__).with_suffix(".mplstyle"))
 DASHES = ("-", "--", "-.", (0, (2, 1)), (0, (6, 1, 1, 1, 1, 1)))  # so that it also reads in grey
+MARKERS = "os^Dv"
 MOST_PANELS = 48
+NOT_DRAWN = (  # in curves.png, which gives any other key of the log a panel
+    "lr staleness decode_passes sampled_groups trained_tokens skipped_updates "
+    "clip_frac logprob_gap grad_norm"
+).split()
 
 
 class Curve(NamedTuple):
@@ -32,19 +37,34 @@ class Panel(NamedTuple):
 
 
 def _plot(axes: Any, panel: Panel, styles: Mapping[str, Mapping[str, Any]]) -> None:
-    for n, (label, (line, spread)) in enumerate(panel.curves.items()):
-        style = {**styles[label], **({} if panel.marked or len(line) == 1 else {"marker": ""})}
-        band, colour = spread.loc[line.index], style["color"]
-        ends, last = (band.min(axis=1), band.max(axis=1)), max(line.index, default=0)
+    for number, (label, (line, spread)) in enumerate(panel.curves.items()):
+        style = dict(styles[label])
+        if not panel.marked and len(line) > 1:
+            style["marker"] = ""
+        colour, last_step = style["color"], max(line.index, default=0)
+        band = spread.loc[line.index]
+        low, high = band.min(axis="columns"), band.max(axis="columns")
         if panel.marked and panel.scale:  # bars, side by side: a small cell's bands would merge
-            axes.vlines(line.index + n * last / 80, *ends, color=colour, linewidth=0.9, alpha=0.6)
+            beside = line.index + number * last_step / 80
+            axes.vlines(beside, low, high, color=colour, linewidth=0.9, alpha=0.6)
         else:
-            axes.fill_between(line.index, *ends, fc=colour, alpha=0.16)
+            axes.fill_between(line.index, low, high, facecolor=colour, alpha=0.16)
         axes.plot(line, markevery=len(line) // 20 + 1, **style)
-        for _, tail in spread[spread.index >= last].items():
+        for _, tail in spread[spread.index >= last_step].items():
             axes.plot(tail.dropna(), ":", color=colour, linewidth=0.9)
     axes.set(xlabel="Training step", ylabel=printable(panel.axis))
     axes.locator_params("x", nbins=5, integer=True, steps=[1, 2, 5, 10])
+
+
+def _styles(panels: Sequence[Panel]) -> dict[str, dict[str, Any]]:
+    """By label. A panel's only line may have none, and is grey."""
+    styles: dict[str, dict[str, Any]] = {"": {"color": "#666666", "marker": "o"}}
+    for panel in panels:
+        for label in panel.curves:
+            n = len(styles) - 1
+            style = {"color": f"C{n}", "linestyle": DASHES[n % 5], "marker": MARKERS[n % 5]}
+            styles.setdefault(label, style)
+    return styles
 
 
 def draw(panels: Sequence[Panel], caption: str, kind: str = "png", dpi: int = 220) -> bytes:
@@ -54,30 +74,33 @@ def draw(panels: Sequence[Panel], caption: str, kind: str = "png", dpi: int = 22
 
     if len(panels) > MOST_PANELS:
         panels, caption = panels[:MOST_PANELS], f"{caption} The first {MOST_PANELS} panels."
-    labels = list(dict.fromkeys(label for panel in panels for label in panel.curves if label))
-    styles: dict[str, Any] = {"": {"color": "#666666", "marker": "o"}}  # a panel's only line
-    for n, label in enumerate(labels):
-        styles[label] = {"color": f"C{n}", "ls": DASHES[n % 5], "marker": "os^Dv"[n % 5]}
-    shown = [textwrap.fill(printable(label), 100) for label in labels]
-    across = max(1, min(4, 100 // (max(map(len, shown), default=0) + 8)))
-    legend = math.ceil(sum(text.count("\n") + 1 for text in shown) / across)
-    columns = min(len(panels), 2 if len(panels) in (2, 4) else 3)
-    rows, width = math.ceil(len(panels) / columns), 7 if columns > 1 or len(labels) > 1 else 3.5
+    columns = 2 if len(panels) == 4 else min(len(panels), 3)
+    rows = math.ceil(len(panels) / columns)
+
+    styles = _styles(panels)
+    labels = [label for label in styles if label]
+    legend = [textwrap.fill(printable(label), 100) for label in labels]
+    widest = max(map(len, legend), default=0)
+    legend_columns = max(1, min(4, 100 // (widest + 8)))
+    legend_rows = math.ceil(sum(text.count("\n") + 1 for text in legend) / legend_columns)
+    width = 7 if columns > 1 or len(labels) > 1 else 3.5  # inches
 
     with rc_context(fname=STYLE):
-        figure = Figure((width, 2.2 * rows + 0.17 * legend + 0.3))
-        grid, scales = figure.add_gridspec(rows, columns), dict[object, Any]()
-        for n, panel in enumerate(panels):
-            sharex, sharey = next(iter(figure.axes), None), scales.get(panel.scale)
-            axes = figure.add_subplot(grid[n], sharex=sharex, sharey=sharey)
-            scales[panel.scale or n] = axes
-            letter = f"({chr(ord('a') + n)}) " if 1 < len(panels) <= 26 else ""
+        figure = Figure((width, 2.2 * rows + 0.17 * legend_rows + 0.3))
+        grid = figure.add_gridspec(rows, columns)
+        axes, by_scale = None, {}
+        for number, panel in enumerate(panels):
+            axes = figure.add_subplot(grid[number], sharex=axes, sharey=by_scale.get(panel.scale))
+            if panel.scale:
+                by_scale[panel.scale] = axes
+            letter = f"({chr(ord('a') + number)}) " if 1 < len(panels) <= 26 else ""
             axes.set_title(textwrap.fill(letter + printable(panel.title), 96 // columns))
             _plot(axes, panel, styles)
         handles = [Line2D([], [], **styles[label]) for label in labels]
-        figure.legend(handles, shown, loc="outside upper center", ncols=across)
+        figure.legend(handles, legend, loc="outside upper center", ncols=legend_columns)
         figure.supxlabel(textwrap.fill(caption, int(19 * width)), color="#555555")
-        figure.savefig(image := io.BytesIO(), format=kind, dpi=dpi)
+        image = io.BytesIO()
+        figure.savefig(image, format=kind, dpi=dpi)
     return image.getvalue()
 
 
@@ -87,40 +110,48 @@ def save(panels: Sequence[Panel], stem: Path, caption: str) -> None:
 
 
 def set_title(name: str) -> str:
-    """The middle of an `eval/` key, as a title: `holdout/level=5` is `Held-out, level=5`."""
-    return re.sub("^holdout(?=/|$)", "Held-out", name).replace("/", ", ")
+    """The middle of an `eval/` key, as a title: `holdout/op=%2F` is `Held-out, op=/`."""
+    name = re.sub("^holdout(?=/|$)", "Held-out", name)
+    return unquote(name.replace("/", ", "))
+
+
+def _places(keys: Sequence[str]) -> dict[str, tuple[str, str, str]]:
+    """For each key that curves.png draws: its panel's title and axis, and its own label."""
+    places = {"reward": ("Training", "Reward", "reward")}
+    for key in keys:
+        if key.startswith("reward/") and not key.startswith("reward/_"):
+            places[key] = ("Training", "Reward", key.removeprefix("reward/"))
+
+    by_value = {}  # of --eval-by. They go last, since there may be more than a figure holds
+    for key in keys:
+        where, _, part = key.removeprefix("eval/").rpartition("/")
+        only_logged = part.startswith("_") or part in ("reply_tokens", "truncated_frac")
+        if key.startswith("eval/") and not only_logged:
+            section = by_value if "/" in where else places
+            section[key] = (set_title(where), "Reward", part)
+
+    places["reply_tokens"] = ("Reply tokens", "", "")
+    places["entropy"] = ("Entropy", "", "")
+    if "kl" in keys:
+        places["kl"] = ("KL from the start", "", "")
+    else:
+        places["grad_norm"] = ("Gradient norm", "", "")
+    places["tied_frac"] = ("Tied and truncated", "", "tied")
+    places["truncated_frac"] = ("Tied and truncated", "", "truncated")
+    for key in keys:  # a fork's diagnostics, and parts such as `_turns`: each has its own unit
+        if key not in NOT_DRAWN and not key.startswith(("eval/", "seconds/")):
+            places.setdefault(key, (key, "", ""))
+    return places | by_value
 
 
 def curves(rows: Sequence[Mapping[str, Any]]) -> bytes:
     """A run's curves.png, from the rows of its metrics.jsonl."""
     blank = [{"step": 0, "reward": math.nan}]  # for a run that stopped before its first row
     log = pd.DataFrame(rows or blank).set_index("step").select_dtypes("number")
-    places = {"reward": ("Training", "reward")}  # by key: its panel and its label
-    for key in sorted(log, key=lambda key: key.startswith("eval/")):
-        where, _, part = key.removeprefix("eval/").rpartition("/")
-        only_logged = part.startswith("_") or part in ("reply_tokens", "truncated_frac")
-        if key.startswith(("reward/", "eval/")) and not only_logged:
-            places[key] = ("Training" if key == f"reward/{part}" else set_title(where), part)
-    rewards = set(places)
-    places |= {"reply_tokens": ("Reply tokens", ""), "entropy": ("Entropy", "")}
-    has_kl = any(row.get("kl") for row in rows)  # with no reference, it is not measured
-    places |= {"kl": ("KL from the start", "")} if has_kl else {"grad_norm": ("Gradient norm", "")}
-    places |= {f"{name}_frac": ("Tied and truncated", name) for name in ("tied", "truncated")}
-    places |= {key: (key, "") for key in log if key.startswith("reward/_")}  # each has its own unit
-
     panels: dict[str, Panel] = {}
-    for key in [key for key in places if key in log]:
-        (title, label), axis = places[key], "Reward" if key in rewards else ""
-        panel = panels.setdefault(title, Panel(title, axis, {}, key.startswith("eval/"), axis))
-        panel.curves[label] = Curve(log[key].dropna(), log[[key]].dropna())
+    for key, (title, axis, label) in _places(list(log)).items():
+        if key in log:
+            empty = Panel(title, axis, {}, marked=key.startswith("eval/"), scale=axis)
+            measured = log[key].dropna()
+            panels.setdefault(title, empty).curves[label] = Curve(measured, measured.to_frame())
     return draw(list(panels.values()), "", dpi=150)
-
-
-def markdown(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Cells come from datasets and settings: they may not break the table, or become HTML."""
-
-    def inert(cell: object) -> str:
-        return " ".join(printable(str(cell)).split()).replace("|", r"\|").replace("<", r"\<")
-
-    table = [{inert(name): inert(cell) for name, cell in row.items()} for row in rows]
-    return tabulate(table, "keys", "github", disable_numparse=True)

@@ -4,7 +4,8 @@ import json
 import pytest
 
 from plumbing import figures, run_folder
-from plumbing.evaluation.comparison import arms, caveats, compare, read_runs
+from plumbing.evaluation.arms import arms, notes_on, read_runs
+from plumbing.evaluation.comparison import compare
 from plumbing.messages import UserError
 
 
@@ -24,11 +25,20 @@ def make_run(folder, seed=0, level=0.5, done=4, source="loss = 1", **settings):
     rows = [{"step": 0, "eval/holdout/correct": 0.0}]
     for step in range(1, done + 1):
         value = level * step / 4
-        kl = 0.0 if settings.get("kl_coef") == 0 else 0.02
-        rows.append({"step": step, "reward": value, "reply_tokens": 20, "kl": kl})
+        rows.append({"step": step, "reward": value, "reply_tokens": 20})
+        rows[-1] |= {"kl": 0.02} if settings.get("kl_coef") != 0 else {}
         rows[-1] |= {"eval/holdout/correct": value} if step % 2 == 0 else {}
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(folder)
+
+
+def log_more(run, step, metrics):
+    with open(f"{run}/metrics.jsonl", "a") as file:
+        file.write(json.dumps({"step": step, **metrics}) + "\n")
+
+
+def make_arm(folder, levels, seeds=(0, 1, 2), **settings):
+    return [make_run(folder / str(s), s, level, **settings) for s, level in zip(seeds, levels)]
 
 
 def read_table(folder):
@@ -65,11 +75,94 @@ def test_an_ablation_gives_a_figure_and_final_values(tmp_path, capsys):
     assert b"/FontFile2" in pdf and b"/Type3" not in pdf
 
 
-@pytest.mark.parametrize("done, noted", [(3, True), (4, False)])
-def test_a_score_from_before_the_rows_step_is_dated(done, noted, tmp_path, drawn, capsys):
+def test_matching_seeds_are_paired_and_others_are_not(tmp_path, drawn, capsys):
+    runs = make_arm(tmp_path / "a", [0.2, 0.5, 0.8], lr=1)
+    runs += make_arm(tmp_path / "b", [0.87, 0.23, 0.55], seeds=(2, 0, 1), lr=2)
+    runs += make_arm(tmp_path / "c", [0.87, 0.23, 0.55], seeds=(2, 3, 4), lr=3)
+    compare(runs, str(tmp_path / "out"))
+
+    first, paired, unpaired = read_table(tmp_path / "out").values()
+    ends = [float(paired[f"Training reward {name}"]) for name in ("difference", "low", "high")]
+    assert ends == pytest.approx([0.05, 0.000317, 0.099683], abs=1e-6)  # t = 4.303, sd = 0.02
+    kinds = [row["Training reward interval"] for row in (first, paired, unpaired)]
+    assert kinds == ["", "paired", "unpaired"]
+    written = [(tmp_path / f"out/comparison.{kind}").read_text() for kind in ("md", "tex")]
+    for text in [capsys.readouterr().out, *written]:
+        assert "+0.050 [0.000, 0.100]" in text and "+5.0 [0.0, 10.0]" in text
+        assert "+0.050 [-0.654, 0.754]" in text
+        assert "one seed" not in text
+
+
+@pytest.mark.parametrize("seeds", [[0], [0, 0]])
+def test_one_seed_gives_no_interval_however_often_it_ran(seeds, tmp_path, drawn, capsys):
+    runs = make_arm(tmp_path / "a", [0.4, 0.6], lr=1)
+    runs += [make_run(tmp_path / f"b{n}", seed, 0.7 + n, lr=2) for n, seed in enumerate(seeds)]
+    compare(runs, str(tmp_path / "out"))
+    row = read_table(tmp_path / "out")["lr=2"]
+    assert (row["Seeds"], row["Training reward low"], row["Training reward sd"]) == ("1", "", "")
+    assert float(row["Training reward difference"]) == pytest.approx(0.2 + (len(seeds) - 1) / 2)
+    said = capsys.readouterr().out
+    assert "With one seed there is no interval" in said and "[" not in said
+
+
+def test_pass_at_k_is_compared_for_each_set_and_value(tmp_path, drawn):
+    runs = [make_run(tmp_path / "a", lr=1), make_run(tmp_path / "b", lr=2)]
+    for run, value in zip(runs, [0.5, 0.75]):
+        log_more(
+            run, 4, {"eval/holdout/pass@8": value, "eval/holdout/kind=a%2Fb/pass@8": -value + 1}
+        )
+    compare(runs, str(tmp_path / "out"))
+    row = read_table(tmp_path / "out")["lr=2"]
+    assert row["Held-out pass@8 (%) difference"] == "25"
+    assert row["Held-out, kind=a/b pass@8 (%) difference"] == "-25"
+    assert drawn["Held-out pass@8"].curves["lr=2 (1 seed)"].line[4] == 75
+
+
+@pytest.mark.parametrize(
+    ("done", "expected"),
+    [(4, ["4", "0.5", "50"]), (3, ["2", "0.25", "25"]), (1, ["1", "0.125", ""])],
+)
+def test_every_value_of_a_row_is_from_its_step(done, expected, tmp_path, drawn):
     compare([make_run(tmp_path / "a"), make_run(tmp_path / "b", 1, done=done)], str(tmp_path / "o"))
-    assert read_table(tmp_path / "o")["all runs"]["Step"] == str(done)
-    assert ("eval/holdout/correct is from step 2," in capsys.readouterr().out) == noted
+    row = read_table(tmp_path / "o")["all runs"]
+    names = ["Step", "Training reward mean", "Held-out accuracy (%) mean"]
+    assert [row[name] for name in names] == expected
+
+
+def test_an_unfinished_arm_is_compared_at_a_step_that_the_first_also_has(tmp_path, drawn):
+    runs = [make_run(tmp_path / "a"), make_run(tmp_path / "cut", done=3, lr=2)]
+    compare([*runs, make_run(tmp_path / "short", done=2, steps=2)], str(tmp_path / "out"))
+    _, cut, short = read_table(tmp_path / "out").values()
+    names = ["Step of the differences", "Held-out accuracy (%) difference"]
+    assert [cut[name] for name in names] == ["2", "0"]
+    assert [short[name] for name in names] == ["2 against 4", "-25"]
+    assert "+0.0 at step 2 " in (tmp_path / "out/comparison.tex").read_text()
+
+
+def test_what_was_not_measured_is_neither_zero_nor_an_older_value(tmp_path, drawn, capsys):
+    runs = make_arm(tmp_path / "a", [0.5, 0.5, 0.5], done=20, steps=20)
+    log_more(runs[0], 19, {"clip_frac": 0.25})
+    log_more(runs[1], 20, {"clip_frac": 0.75})
+    log_more(runs[2], 18, {"clip_frac": 9, "early": 1})
+    compare(runs, str(tmp_path / "out"), ["clip_frac", "early"])
+    row = read_table(tmp_path / "out")["all runs"]
+    assert (row["clip_frac mean"], row["early mean"]) == ("0.5", "")
+    assert "0.5 ± 0.354 (2 of the seeds)" in capsys.readouterr().out
+
+
+def test_labels_stay_text_in_every_file(tmp_path, monkeypatch):
+    from matplotlib.backends.backend_agg import RendererAgg
+
+    shown = []
+    monkeypatch.setattr(RendererAgg, "draw_text", lambda *args, **_: shown.append(args[4]))
+    labels = ["<img src=x>", r"_$\frac{a$ 5% & b"]
+    runs = [make_run(tmp_path / "a", lr=1), make_run(tmp_path / "b", lr=2)]
+    compare(runs, str(tmp_path / "out"), labels=labels)
+    assert "<" not in (tmp_path / "out/comparison.md").read_text()
+    tex = (tmp_path / "out/comparison.tex").read_text()
+    assert r"\_\$\textbackslash{}frac\{a\$ 5\% \& b & 1 & 4 & 0.500 & +0.000 \\" in tex
+    assert list(read_table(tmp_path / "out")) == labels
+    assert {f"{label} (1 seed)" for label in labels} <= set(shown)
 
 
 def test_a_run_with_no_reference_is_left_off_the_kl_panel(tmp_path, drawn):
@@ -90,7 +183,7 @@ def test_seeds_are_averaged_only_where_all_have_reached(tmp_path, drawn, capsys)
     row = read_table(tmp_path / "out")["all runs"]
     assert (row["Step"], row["Held-out accuracy (%) mean"]) == ("2", "30")
     said = capsys.readouterr().out
-    assert "b is unfinished, at step 2 of 4" in said and "c: it has not finished a step" in said
+    assert "b stopped at step 2 of 4" in said and "c: it has not finished a step" in said
 
 
 def test_a_forks_setting_labels_its_arm(tmp_path):
@@ -102,7 +195,7 @@ def test_an_edit_is_noted_and_makes_an_arm_when_seeds_repeat(tmp_path):
     first, edited = make_run(tmp_path / "a"), make_run(tmp_path / "b", 1, source="loss = 2")
     runs, _ = read_runs([first, edited])
     assert list(arms(runs)) == ["all runs"]
-    assert "source differs, in nano_grpo.py" in next(caveats(runs, arms(runs)))
+    assert "source differs, in nano_grpo.py" in next(notes_on(runs, arms(runs)))
 
     runs, _ = read_runs([first, edited, make_run(tmp_path / "c", 0, source="loss = 2")])
     assert {label: len(arm) for label, arm in arms(runs).items()} == {"source 1": 1, "source 2": 2}
@@ -127,8 +220,7 @@ def test_nothing_to_compare_is_an_error(tmp_path):
 
 def test_more_metrics_get_a_panel_and_a_column_and_an_unknown_one_is_named(tmp_path, drawn):
     run = make_run(tmp_path / "run")
-    with (tmp_path / "run/metrics.jsonl").open("a") as file:
-        file.write(json.dumps({"step": 5, "clip_frac": 0.25}) + "\n")
+    log_more(run, 4, {"clip_frac": 0.25})
     compare([run], str(tmp_path / "out"), ["clip_frac", "reward"])
     assert list(drawn)[-2:] == ["KL from the start model", "clip_frac"]
     assert read_table(tmp_path / "out")["all runs"]["clip_frac mean"] == "0.25"
@@ -138,7 +230,7 @@ def test_more_metrics_get_a_panel_and_a_column_and_an_unknown_one_is_named(tmp_p
 
 def test_runs_of_different_tasks_are_noted(tmp_path):
     runs, _ = read_runs([make_run(tmp_path / task, task=task) for task in ("math", "code")])
-    assert next(caveats(runs, arms(runs))).endswith("may not compare: math, code.")
+    assert next(notes_on(runs, arms(runs))).endswith("may not compare: math, code.")
 
 
 def test_the_csv_holds_no_formula_and_keeps_negative_numbers(tmp_path, drawn, monkeypatch):
@@ -166,7 +258,7 @@ def test_a_setting_changed_on_resume_keeps_both_values(tmp_path, drawn, capsys):
 
 
 def test_a_newer_field_at_its_default_does_not_split_an_arm(tmp_path):
-    new = {"trainer": "nano_grpo.py", "steps_per_sample": 1, "defaults": {"bonus": 0.0}}
+    new = {"trainer": "nano_grpo.py", "defaults": {"bonus": 0.0}}
     paths = [make_run(tmp_path / "old"), make_run(tmp_path / "new", 1, bonus=0.0, **new)]
     paths += [make_run(tmp_path / "on", 2, bonus=0.1, **new)]
     runs, _ = read_runs(paths)
@@ -194,11 +286,9 @@ def test_arms_take_labels(tmp_path, drawn, capsys):
 
 def test_each_value_of_eval_by_gets_a_panel(tmp_path, drawn, monkeypatch):
     run = make_run(tmp_path / "run")
-    row = {"step": 5, "reward/correct": 0.5, "tied_frac": 0.5, "eval/holdout/op=*/correct": 0.25}
-    with (tmp_path / "run/metrics.jsonl").open("a") as file:
-        file.write(json.dumps(row) + "\n")
+    log_more(run, 4, {"reward/correct": 0.5, "tied_frac": 0.5, "eval/holdout/op=%2F/correct": 0.25})
     compare([run], str(tmp_path / "out"))
-    assert drawn["Held-out, op=* accuracy"].curves["all runs (1 seed)"].line[5] == 25
+    assert drawn["Held-out, op=/ accuracy"].curves["all runs (1 seed)"].line[4] == 25
 
     plotted = {}
 
@@ -208,7 +298,7 @@ def test_each_value_of_eval_by_gets_a_panel(tmp_path, drawn, monkeypatch):
     monkeypatch.setattr(figures, "_plot", plot)
     figures.curves(run_folder.read_metrics(tmp_path / "run"))
     reward, correct = plotted["Training"]
-    assert plotted["Held-out"] == plotted["Held-out, op=*"] == [correct]
+    assert plotted["Held-out"] == plotted["Held-out, op=/"] == [correct]
     assert len({reward, correct, *plotted["Tied and truncated"]}) == 3
 
 
@@ -227,10 +317,18 @@ def test_a_part_that_is_only_logged_stays_off_the_reward_axes(monkeypatch):
     assert panels["reward/_timeout"].curves[""].line[1] == 0.1
 
 
+def test_a_forks_diagnostics_are_drawn_and_bookkeeping_is_not(monkeypatch):
+    row = {"reward": 0.5, "ratio_max": 1.5, "my/gate": 0.25, "lr": 1e-6, "seconds/step": 2}
+    by_value = {f"eval/holdout/n={n}/reward": 1 for n in range(50)}
+    panels = curves_of(by_value | row, monkeypatch)
+    assert list(panels)[:4] == ["Training", "ratio_max", "my/gate", "Held-out, n=0"]
+    assert panels["ratio_max"].curves[""].line.to_dict() == {1: 1.5}
+
+
 def test_only_the_held_out_set_is_renamed_in_a_title(monkeypatch):
     sets = ("holdout", "holdout/level=5", "holdout2", "reward")
     panels = curves_of({"reward": 0.5} | {f"eval/{name}/reward": 1 for name in sets}, monkeypatch)
-    assert list(panels) == ["Training", "Held-out", "Held-out, level=5", "holdout2", "reward"]
+    assert list(panels) == ["Training", "Held-out", "holdout2", "reward", "Held-out, level=5"]
     assert panels["Training"].curves["reward"].line[1] == 0.5
 
 

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from plumbing.evaluation import TABLES, Exam, summary
 from plumbing.evaluation.exams import where
 from plumbing.evaluation.results import tally
-from plumbing.figures import markdown
 from plumbing.messages import UserError
 
 
@@ -167,8 +166,3 @@ def test_groups_sort_numbers_as_numbers():
     ]
     found = list(summary.groups(exam_of(LABELLED, by=("subject", "level"))))[1:]
     assert [at for _, at in found] == [[0], [2], [3], [1]]
-
-
-def test_markdown_cells_cannot_break_the_table_or_reach_the_terminal():
-    lines = markdown([{"name": "a|b\n\x1b[2J <img>"}]).splitlines()
-    assert lines[2:] == [r"| a\|b \x1b[2J \<img> |"]

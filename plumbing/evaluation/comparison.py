@@ -1,196 +1,260 @@
-"""One figure and one table for an ablation, from the runs' logs alone."""
+"""The figure and the tables of an ablation, from the runs' logs alone."""
 
-import json
-import math
-import re
-from collections import ChainMap, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from plumbing import figures, run_folder
-from plumbing.data.identity import RULE, grouped
-from plumbing.evaluation.exams import as_number, as_text
-from plumbing.evaluation.results import claim
-from plumbing.messages import UserError, choices, printable, say
-from plumbing.protocols import Extras
+from plumbing import figures
+from plumbing import run_folder as files
+from plumbing.evaluation import intervals, tables
+from plumbing.evaluation.arms import Arm, Run, arms, notes_on, read_runs
+from plumbing.evaluation.folder import claim
+from plumbing.messages import UserError, choices, say
 
-# Besides the seed, these change where a run is kept and how it is watched, not what it learns.
-IGNORED = {"seed", "out", "resume", "recipe", "gpu_gib", "reward_timeout", *run_folder.NOT_SETTINGS}
-IGNORED |= {"wandb", "dry_run", "save_every", "eval_every", "eval_by", "log_groups"}
-DIGITS = defaultdict(lambda: ".3g", {"Mean reward": ".3f", "Accuracy (%)": ".1f", "Tokens": ".1f"})
-FILES = [f"comparison.{kind}" for kind in ("png", "pdf", "md", "csv")]
+FILES = [f"comparison.{kind}" for kind in ("png", "pdf", "md", "tex", "csv")]
 LEGEND = (
-    "Values are the mean ± the standard deviation over seeds, at the last step that all of a "
-    "row's runs reached. Training values are means over the last tenth of those steps."
+    "Values are the mean ± the standard deviation over seeds. Evaluations are those of the row's "
+    "step, and training values are means over the last tenth of the steps up to it. A difference "
+    "is from the first row, with a 95% interval over seeds."
 )
+ONE_SEED = "With one seed there is no interval, and a difference may be luck. Run more seeds."
 
 
-class Run(NamedTuple):
-    path: Path
-    config: dict[str, Any]
-    settings: dict[str, Any]  # those that decide what it learns
-    log: pd.DataFrame  # by step
-    source: dict[str, bytes]  # the saved files
+class Metric(NamedTuple):
+    key: str  # in metrics.jsonl
+    title: str
+    axis: str = ""
+    spec: str = ".3g"
+    scale: int = 1  # 100 for per cent
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title} (%)" if self.scale == 100 else self.title
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.key.startswith("eval/")
 
 
-Arms = Mapping[str, Sequence[Run]]
+class Cell(NamedTuple):
+    """An arm's result on one metric."""
+
+    values: pd.Series  # by seed, for the seeds that measured it
+    difference: intervals.Estimate | None = None  # from the first arm
+    interval: str = ""  # its kind, or why there is none
 
 
-def read_runs(paths: Sequence[str]) -> tuple[list[Run], list[str]]:
-    """The runs among these paths, and a note on each other path."""
-    runs, notes = {}, []
-    for path in map(Path, paths):
-        if not path.exists():
-            raise UserError(f"{path} does not exist. Give --compare the folders of some runs.")
-        try:
-            config, rows = run_folder.read_config(path), run_folder.read_metrics(path)
-            if not any(row.get("step") for row in rows):
-                raise UserError("it has not finished a step.")
-        except UserError as error:
-            reason = error if (path / "metrics.jsonl").exists() else "it is not a run's folder."
-            notes.append(f"Skipped {path}: {reason}")
-            continue
-        log = pd.DataFrame(rows).apply(as_number).groupby("step").last()
-        earlier = [each["old"] for each in config.get("changes", []) if each["name"] == "kl_coef"]
-        if 0 in (config.get("kl_coef"), *earlier):  # with no reference, 0 is not a measurement
-            log = log.replace({"kl": {0: math.nan}})
-        settings = {name: value for name, value in config.items() if name not in IGNORED}
-        settings["trainer"] = run_folder.saved_trainer(path).name
-        for change in reversed(config.get("changes", [])):
-            if (name := change["name"]) in settings and name != "steps":
-                after = f"until step {change['step']} then {as_text(settings[name])}"
-                settings[name] = f"{as_text(change['old'])} {after}"
-        files = sorted(f for f in path.glob("source/**/*.py") if "/until-step-" not in str(f))
-        source = {str(f.relative_to(path / "source")): f.read_bytes() for f in files}
-        runs[path.resolve()] = Run(path, config, settings, log[log.abs() < math.inf], source)
-    if not runs:
-        raise UserError(" ".join(["There is no run to compare.", *notes]))
-    return list(runs.values()), notes
+class Line(NamedTuple):
+    """An arm's results."""
+
+    label: str
+    runs: Arm
+    step: int  # of its values
+    compared_at: str  # the step of its differences, or each arm's if they were to end apart
+    cells: dict[Metric, Cell]
+
+    def first_columns(self) -> dict[str, Any]:
+        return {"Settings": self.label, "Seeds": _seed_count(self.runs), "Step": self.step}
 
 
-def _seeds_repeat(runs: Sequence[Run]) -> bool:
-    return len({run.config.get("seed") for run in runs}) < len(runs)
+# ---- What to compare -----------------------------------------------------------------------------
 
 
-def _paths(runs: Sequence[Run]) -> str:
-    return ", ".join(str(run.path) for run in runs)
+def _evaluation_metric(key: str, logged: Sequence[str]) -> Metric | None:
+    """Of an evaluation set we show the accuracy and pass@k or, if it has neither, the reward."""
+    where, _, part = key.removeprefix("eval/").rpartition("/")
+    name = figures.set_title(where)
+    if part == "correct":
+        return Metric(key, f"{name} accuracy", "Accuracy (%)", ".1f", 100)
+    if part.startswith("pass@"):
+        return Metric(key, f"{name} {part}", f"{part} (%)", ".1f", 100)
+    if part == "reward" and f"eval/{where}/correct" not in logged:
+        return Metric(key, f"{name} reward", "Mean reward", ".3f")
+    return None
 
 
-def arms(runs: Sequence[Run]) -> Arms:
-    """The runs that differ only by seed, by the settings in which they differ from the rest."""
-    # A run from before a field was added behaved as its default does.
-    defaults = [asdict(Extras()), *(run.config.get("defaults", {}) for run in runs)]
-    lacking, labels = ChainMap(*json.loads(json.dumps(defaults))), defaultdict(list)
-    for name in dict.fromkeys(name for run in runs for name in run.settings):
-        values = [run.settings.get(name, lacking.get(name, "(unset)")) for run in runs]
-        for run, value in zip(runs, values) if values.count(values[0]) < len(runs) else []:
-            labels[run.path].append(f"{name}={as_text(values[values.index(value)])}")  # 0 is 0.0
-    sources, found = list(dict.fromkeys(str(run.source) for run in runs)), defaultdict(list)
-    for same in grouped(runs, lambda run: str(labels[run.path])):
-        # The same seed twice is no replication. If the code differs, that edit is the ablation.
-        edited = _seeds_repeat(same) and any(run.source != same[0].source for run in same)
-        for run in same:
-            edit = [f"source {sources.index(str(run.source)) + 1}"] if edited else []
-            found[", ".join(labels[run.path] + edit) or "all runs"].append(run)
-    return found
-
-
-def caveats(runs: Sequence[Run], by_label: Arms) -> Iterator[str]:
-    """What a reader of the figure could not see in it."""
-    if len(versions := grouped(runs, lambda run: str(run.source))) > 1:
-        names = sorted({name for run in runs for name in run.source})
-        edited = [name for name in names if len({run.source.get(name) for run in runs}) > 1]
-        lists = (f"source {n} in {_paths(same)}" for n, same in enumerate(versions, 1))
-        yield f"The saved source differs, in {', '.join(edited)}: {'; '.join(lists)}."
-    if len(tasks := dict.fromkeys(str(run.config.get("task")) for run in runs)) > 1:
-        yield f"These runs have different tasks, whose rewards may not compare: {', '.join(tasks)}."
+def _metrics(runs: Sequence[Run], more: Sequence[str]) -> list[Metric]:
+    logged = []
     for run in runs:
-        for change in run.config.get("changes", []):
-            what = "{step} with {name} changed from {old} to {new}".format(**change)
-            yield f"{run.path} resumed after step {what}."
-        if any(run.path.glob("source/until-step-*")):
-            yield f"The source of {run.path} was edited when it resumed."
-        if (step := run.log.index[-1]) < run.config.get("steps", 0):
-            yield f"{run.path} is unfinished, at step {step} of {run.config['steps']}."
-    for label, arm in by_label.items():
-        if _seeds_repeat(arm):
-            yield f"A seed repeats in {label}, so its spread reads low: {_paths(arm)}."
-        marks = {run.config.get("problems", "") for run in arm}
-        if len(marks) > len({mark.startswith(RULE) for mark in marks}):  # two rules do not compare
-            yield f"The runs of {label} did not all train on the same problems: {_paths(arm)}."
-
-
-def _panels(runs: Sequence[Run], more: Sequence[str]) -> dict[str, figures.Panel]:
-    """An empty panel for each key of metrics.jsonl to show."""
-    keys = ["reward", *(key for run in runs for key in run.log.dropna(axis=1, how="all"))]
-    found = {"reward": ("Training reward", "Mean reward")}
-    for name in dict.fromkeys(key[5:].rpartition("/")[0] for key in keys if key[:5] == "eval/"):
-        title = figures.set_title(name)
-        if f"eval/{name}/correct" in keys:
-            found[f"eval/{name}/correct"] = (f"{title} accuracy", "Accuracy (%)")
-        else:
-            found[f"eval/{name}/reward"] = (f"{title} reward", "Mean reward")
-    found["reply_tokens"] = ("Reply length", "Tokens")
-    found["entropy"] = ("Entropy", "Nats per token")
-    found["kl"] = ("KL from the start model", "Nats per token")
+        logged += [key for key in run.log if key not in logged]
+    found = [
+        Metric("reward", "Training reward", "Mean reward", ".3f"),
+        *(_evaluation_metric(key, logged) for key in logged if key.startswith("eval/")),
+        Metric("reply_tokens", "Reply length", "Tokens", ".1f"),
+        Metric("entropy", "Entropy", "Nats per token"),
+        Metric("kl", "KL from the start model", "Nats per token"),
+    ]
+    by_key = {metric.key: metric for metric in found if metric and metric.key in logged}
     for key in more:
-        if key not in keys:
-            raise UserError(f"None of these runs logged {key}. {choices(key, sorted(set(keys)))}")
-        found.setdefault(key, (key, ""))
-    return {k: figures.Panel(*found[k], {}, k.startswith("eval/")) for k in found if k in keys}
+        if key not in logged:
+            raise UserError(f"None of these runs logged {key}. {choices(key, sorted(logged))}")
+        by_key.setdefault(key, Metric(key, key))
+    return list(by_key.values())
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula. An apostrophe stops it."""
-    return re.sub(r"^(?=\s*[-=+@])", "'", printable(cell)) if isinstance(cell, str) else cell
+# ---- The numbers ---------------------------------------------------------------------------------
+
+
+def _seed_count(arm: Arm) -> int:
+    return len({run.seed for run in arm})
+
+
+def _by_seed(arm: Arm, metric: Metric) -> pd.DataFrame:
+    """A row for each step and a column for each seed, of those that measured it."""
+    measured = [run for run in arm if metric.key in run.log]
+    table = pd.DataFrame([run.log[metric.key] for run in measured], dtype=float)
+    table = table.groupby(pd.Index([run.seed for run in measured])).mean()
+    return metric.scale * table.T.dropna(how="all").sort_index()
+
+
+def _reported_step(arm: Arm) -> int:
+    """The last step that all its runs evaluated or, if only step 0 was, that all reached."""
+    evaluated = []
+    for run in arm:
+        evaluations = run.log.filter(regex="^eval/").dropna(how="all")
+        evaluated.append(set(evaluations.index))
+    last_evaluated = max(set.intersection(*evaluated), default=0)
+    return int(last_evaluated) or min(run.last_step for run in arm)
+
+
+def _final_values(arm: Arm, metric: Metric, step: int) -> pd.Series:
+    table = _by_seed(arm, metric)
+    span = 1 if metric.is_evaluation else max(1, step // 10)
+    return table[table.index.isin(range(step - span + 1, step + 1))].mean().dropna()
+
+
+def _line(label: str, arm: Arm, first: Arm, metrics: Sequence[Metric]) -> Line:
+    step = _reported_step(arm)
+    compared_step, first_step = step, _reported_step(first)
+    if not all(run.is_finished for run in [*arm, *first]):  # else more steps would read as a gain
+        compared_step = first_step = _reported_step([*arm, *first])
+
+    cells = {}
+    for metric in metrics:
+        values = _final_values(arm, metric, step)
+        ours = _final_values(arm, metric, compared_step)
+        theirs = _final_values(first, metric, first_step)
+        if arm is first or ours.empty or theirs.empty:
+            cells[metric] = Cell(values)
+        else:
+            cells[metric] = Cell(values, *intervals.difference(ours, theirs))
+    when = str(compared_step)
+    if compared_step != first_step:
+        when += f" against {first_step}"
+    return Line(label, arm, step, when, cells)
+
+
+# ---- The tables ----------------------------------------------------------------------------------
+
+
+def _value_text(line: Line, metric: Metric) -> str:
+    values = line.cells[metric].values
+    if values.empty:
+        return "n/a"
+    text = f"{values.mean():{metric.spec}}"
+    if len(values) > 1:
+        text += f" ± {values.std():{metric.spec}}"
+    if len(values) < _seed_count(line.runs):
+        text += f" ({len(values)} of the seeds)"
+    return text
+
+
+def _difference_text(line: Line, metric: Metric) -> str:
+    difference = line.cells[metric].difference
+    return difference.shown(metric.spec, signed=True) if difference else "n/a"
+
+
+def _overview(lines: Sequence[Line], metrics: Sequence[Metric]) -> tables.Page:
+    """A table of values and one of differences, with a column for each metric."""
+    values, differences = [], []
+    for line in lines:
+        values.append(line.first_columns() | {m.heading: _value_text(line, m) for m in metrics})
+    for line in lines[1:]:
+        kinds = dict.fromkeys(cell.interval for cell in line.cells.values() if cell.interval)
+        row = {"Settings": line.label, "Interval": "; ".join(kinds), "Step": line.compared_at}
+        differences.append(row | {m.heading: _difference_text(line, m) for m in metrics})
+    if not differences:
+        return [values]
+    return [values, f"Differences from {lines[0].label}:", differences]
+
+
+def _paper_table(lines: Sequence[Line], metric: Metric) -> tables.Table:
+    """One metric alone, so that it fits a page."""
+    rows = []
+    for line in lines:
+        row = line.first_columns() | {metric.heading: _value_text(line, metric)}
+        if line is not lines[0]:
+            row["Difference"] = _difference_text(line, metric)
+            if not line.compared_at == str(line.step) == str(lines[0].step):
+                row["Difference"] += f" at step {line.compared_at}"
+        rows.append(row)
+    return rows
+
+
+def _numbers(line: Line) -> dict[str, Any]:
+    """A row of the CSV, where every number has a cell of its own."""
+    row = line.first_columns()
+    for metric, (values, difference, interval) in line.cells.items():
+        numbers = {"mean": values.mean(), "sd": values.std()}
+        numbers |= zip(("difference", "low", "high"), difference or (None, None, None))
+        for name, number in numbers.items():
+            row[f"{metric.heading} {name}"] = "" if pd.isna(number) else number
+        row[f"{metric.heading} interval"] = interval
+    row["Step of the differences"] = line.compared_at
+    return row | {"Runs": " ".join(str(run.path) for run in line.runs)}
+
+
+# ---- The figure ----------------------------------------------------------------------------------
+
+
+def _panel(lines: Sequence[Line], metric: Metric, window: int) -> figures.Panel:
+    curves = {}
+    for line in lines:
+        seeds = _by_seed(line.runs, metric)
+        if not metric.is_evaluation:
+            seeds = seeds.rolling(window, min_periods=1).mean()[seeds.notna()]
+        shared = seeds.dropna()  # the mean would jump where a seed dropped out of it
+        count = _seed_count(line.runs)
+        label = f"{line.label} (1 seed)" if count == 1 else f"{line.label} ({count} seeds)"
+        curves[label] = figures.Curve(shared.mean(axis="columns"), seeds)
+    return figures.Panel(metric.title, metric.axis, curves, marked=metric.is_evaluation)
+
+
+def _draw(lines: Sequence[Line], metrics: Sequence[Metric], stem: Path) -> None:
+    window = max(1, max(line.step for line in lines) // 30)
+    caption = "Lines: mean over seeds. Bands: lowest to highest seed. Dotted: seeds that ran on."
+    if window > 1:
+        caption += f" Training curves: moving mean of {window} steps."
+    figures.save([_panel(lines, metric, window) for metric in metrics], stem, caption)
 
 
 def compare(
-    paths: Sequence[str], out: str, metrics: Sequence[str] = (), labels: Sequence[str] = ()
+    paths: Sequence[str], out: str, more_metrics: Sequence[str] = (), labels: Sequence[str] = ()
 ) -> None:
     runs, notes = read_runs(paths)
-    by_label, panels = arms(runs), _panels(runs, metrics)
+    by_label = arms(runs)
     if labels:
         if not len(labels) == len(set(labels)) == len(by_label):
             raise UserError(f"Give --labels its own name for each arm: {'; '.join(by_label)}.")
-        notes += [f"{label}: {settings}." for label, settings in zip(labels, by_label)]
+        notes += [f"The arm {label}: {settings}." for label, settings in zip(labels, by_label)]
         by_label = dict(zip(labels, by_label.values()))
-    window = max(1, max(run.log.index[-1] for run in runs) // 30)  # of the moving mean
-    to_read, numbers = [], []  # two tables: in the second, every number has a cell of its own
-    for label, arm in by_label.items():
-        row = {"Settings": label, "Seeds": len(arm), "Step": min(r.log.index[-1] for r in arm)}
-        to_read.append({**row})
-        for key, panel in panels.items():
-            scale, name = (100, f"{panel.title} (%)") if "%" in panel.axis else (1, panel.title)
-            logged = {r.path: r.log[key].dropna() * scale for r in arm if key in r.log}
-            seeds = pd.DataFrame(logged, dtype=float).dropna(axis=1, how="all")
-            shared = seeds.dropna()  # the mean would jump where a seed dropped out of it
-            if panel.marked and (last := shared.index.max()) < row["Step"]:
-                notes.append(f"{label}: {key} is from step {last}, the last that all evaluated.")
-            final = shared.tail(1 if panel.marked else max(1, len(shared) // 10)).mean()
-            pair = pd.Series({f"{name} mean": final.mean(), f"{name} sd": final.std()})
-            shown = (format(value, DIGITS[panel.axis]) for value in pair.dropna())
-            to_read[-1][name] = " ± ".join(shown) or "n/a"
-            row |= pair.to_dict()
-            smooth = seeds.rolling(1 if panel.marked else window, 1).mean()[seeds.notna()]
-            curve = figures.Curve(smooth.dropna().mean(axis=1), smooth)
-            panel.curves[f"{label} ({len(arm)} seed{'s' * (len(arm) > 1)})"] = curve
-        numbers.append(row | {"Runs": " ".join(str(run.path) for run in arm)})
+    notes += notes_on(runs, by_label)
+    metrics = _metrics(runs, more_metrics)
+    first = next(iter(by_label.values()))
+    lines = [_line(label, arm, first, metrics) for label, arm in by_label.items()]
 
+    legend = [LEGEND]
+    if any(_seed_count(arm) == 1 for arm in by_label.values()):
+        legend.append(ONE_SEED)
+    page = [*_overview(lines, metrics), *legend, *notes]
+    paper = [*(_paper_table(lines, metric) for metric in metrics), *legend]
+    numbers = [_numbers(line) for line in lines]
     protocol = {"choice of runs": {str(run.path.resolve()): run.settings for run in runs}}
-    folder, held = claim(out, Path("evals", "comparison"), protocol, FILES)
-    notes = [LEGEND, *notes, *caveats(runs, by_label)]
-    text = printable("\n\n".join([figures.markdown(to_read), "\n".join(notes)]))
-    run_folder.write(folder / "comparison.md", f"{text}\n".encode())
-    table = pd.DataFrame(numbers).map(_inert).rename(columns=_inert)
-    table.to_csv(folder / "comparison.csv", index=False, float_format="%.6g")
-    caption = "Lines: mean over seeds. Bands: lowest to highest seed. Dotted: seeds that ran on."
-    caption += f" Training curves: moving mean of {window} steps." if window > 1 else ""
-    caption += " KL is not measured when kl_coef=0." if "kl" in panels else ""
-    figures.save(list(panels.values()), folder / "comparison", caption)
-    held.release()
-    say(f"{text}\n\nThe figure and the table are in {folder}.")
+    with claim(out, Path("evals", "comparison"), protocol, FILES) as folder:
+        files.write(folder / "comparison.md", tables.markdown(page).encode())
+        files.write(folder / "comparison.tex", tables.latex(paper).encode())
+        files.write(folder / "comparison.csv", tables.spreadsheet(numbers).encode())
+        _draw(lines, metrics, folder / "comparison")
+    say(f"{tables.plain(page)}\nThe figure and the tables are in {folder}.")

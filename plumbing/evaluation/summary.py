@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import stats
 
 from plumbing import figures, run_folder
-from plumbing.evaluation import TABLES, Exam, Options
+from plumbing.evaluation import TABLES, Exam, Options, tables
 from plumbing.evaluation.candidates import Candidate
 from plumbing.evaluation.exams import as_number, column, where
 from plumbing.evaluation.results import Results, Row, json_line, small
@@ -151,7 +151,7 @@ def _exam_table(exam: Exam, records: Sequence[Row], has_correct: bool) -> str:
         rows.append(row | {name: record[name] for name in ("gained", "lost") if name in record})
     how = f"temperature {exam.temperature:g}, top-p {exam.top_p:g}"
     how = f"{how if exam.temperature else 'greedy'}, at most {exam.max_tokens} tokens"
-    return f"{exam.name}: {exam.samples} per problem, {how}\n\n{figures.markdown(rows)}"
+    return f"{exam.name}: {exam.samples} per problem, {how}\n\n{tables.markdown([rows]).strip()}"
 
 
 def _side_by_side(table: Any, measured: Mapping[str, Mapping[str, Estimate | None]]) -> str:
@@ -160,7 +160,7 @@ def _side_by_side(table: Any, measured: Mapping[str, Mapping[str, Estimate | Non
         spec, scale = (".0f", 1) if name == "reply_tokens" else (".1f", 100)
         ours = {model: _shown(found[cell], spec, scale) for model, found in measured.items()}
         rows.append({"": cell} | ours | {m: f"{x:{spec}}" for m, x in zip(table.models, theirs)})
-    return figures.markdown(rows)
+    return tables.markdown([rows]).strip()
 
 
 def _panels(records: Sequence[Row], has_correct: bool) -> list[figures.Panel]:

@@ -1,0 +1,76 @@
+"""Means with 95% intervals: over problems for a score, and over seeds for a difference of arms."""
+
+import math
+from typing import NamedTuple
+
+import pandas as pd
+from scipy import stats
+
+QUANTILE = 0.975  # leaves 2.5% on each side
+
+
+class Estimate(NamedTuple):
+    mean: float
+    low: float | None = None  # None where the data cannot give an interval
+    high: float | None = None
+
+    def shown(self, spec: str, scale: float = 1, signed: bool = False) -> str:
+        """As in `29.6 [26.1, 33.3]` or, signed, `+0.05 [-0.01, 0.11]`."""
+        sign = "+" if signed else ""
+        text = f"{scale * self.mean:{sign}{spec}}"
+        if self.low is None or self.high is None:
+            return text
+        return f"{text} [{scale * self.low:{spec}}, {scale * self.high:{spec}}]"
+
+
+def _varies(values: pd.Series) -> bool:
+    """Values that happen to agree show no spread, which is not certainty: they get no interval."""
+    return not math.isclose(values.min(), values.max(), abs_tol=1e-12)
+
+
+def _student(centre: float, standard_error: float, degrees_of_freedom: float) -> Estimate:
+    margin = stats.t.ppf(QUANTILE, degrees_of_freedom) * standard_error
+    return Estimate(centre, centre - margin, centre + margin)
+
+
+def share(values: pd.Series) -> Estimate:
+    """The mean of values from 0 to 1. Adding about two 0s and two 1s, as Agresti and Coull do,
+    keeps the interval from collapsing at 0%, at 100% or on a few problems."""
+    z = stats.norm.ppf(QUANTILE)
+    added = z**2 / 2  # this many 0s, and as many 1s
+    count = len(values) + 2 * added
+    centre = (values.sum() + added) / count
+    variance = ((values**2).sum() + added) / count - centre**2
+    margin = z * math.sqrt(variance / count)
+    return Estimate(values.mean(), max(0, centre - margin), min(1, centre + margin))
+
+
+def mean(sums: pd.Series, counts: pd.Series) -> Estimate | None:
+    """The mean over episodes, from each problem's sum and count, with Student's interval."""
+    sums, counts = sums[counts > 0], counts[counts > 0]
+    if sums.empty:
+        return None
+    centre = sums.sum() / counts.sum()
+    if not _varies(sums / counts):
+        return Estimate(centre)
+    residuals = sums - centre * counts
+    return _student(centre, residuals.sem() / counts.mean(), len(sums) - 1)
+
+
+def difference(arm: pd.Series, first: pd.Series) -> tuple[Estimate, str]:
+    """The mean of `arm` less that of `first`, each a value by seed, and the kind of interval."""
+    centre = arm.mean() - first.mean()
+    if min(len(arm), len(first)) < 2:
+        return Estimate(centre), "none with one seed"
+
+    if set(arm.index) == set(first.index):
+        # Runs of one seed draw the same problems in the same order. Pairing cancels that luck.
+        gains = arm - first
+        if _varies(gains):
+            return _student(centre, gains.sem(), len(gains) - 1), "paired"
+    elif _varies(arm) or _varies(first):
+        # Welch's interval, which lets one arm be noisier than the other.
+        a, b = arm.sem() ** 2, first.sem() ** 2
+        degrees_of_freedom = (a + b) ** 2 / (a**2 / (len(arm) - 1) + b**2 / (len(first) - 1))
+        return _student(centre, math.sqrt(a + b), degrees_of_freedom), "unpaired"
+    return Estimate(centre), "none where all seeds agree"
