@@ -1,6 +1,5 @@
 """A file's rows, with tidy column names, whatever its format and however it was saved."""
 
-import ast
 import bz2
 import csv
 import gzip
@@ -9,38 +8,28 @@ import lzma
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import chardet
 
+from plumbing.data.sources import SUFFIXES, file_type
+from plumbing.data.values import plain_value
 from plumbing.messages import UserError, say
 from plumbing.protocols import Problem as Row
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 PACKED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()
 MAX_ROW_SIZE = 128 * 2**20  # characters; the large rows are code problems with their tests
 MAX_NESTING = 64
 TOO_DEEP = f"lists and objects may nest at most {MAX_NESTING} deep. Flatten it."
 BATCH_ROWS = 1_000
-NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 NAME = re.compile(r"#|[^\W\d].{0,100}")
 USUAL_COLUMNS = {"word", "problem", "question", "prompt", "answer", "nums", "target"}
 
 
-def unpacked(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix.lower() in PACKED else path
-
-
-def file_type(name: str | Path) -> str:
-    return unpacked(Path(name)).suffix.lower()
-
-
-def read_rows(path: Path, released: bool = False) -> Iterator[Row]:
-    """With `released`, a CSV file's 3.10 is a number, as in the first release."""
+def read_rows(path: Path) -> Iterator[Row]:
     import pyarrow.parquet
 
     if (suffix := file_type(path)) not in SUFFIXES:
@@ -50,7 +39,7 @@ def read_rows(path: Path, released: bool = False) -> Iterator[Row]:
             with pyarrow.parquet.ParquetFile(path, pre_buffer=False) as file:
                 yield from arrow_rows(file.iter_batches(BATCH_ROWS), str(path))
             return
-        records = _read_csv(path, released) if suffix in (".csv", ".tsv") else _read_json(path)
+        records = _read_csv(path) if suffix in (".csv", ".tsv") else _read_json(path)
         for number, record in enumerate(records, 1):
             where = f"{path}, row {number}"
             if not isinstance(record, dict):
@@ -94,25 +83,6 @@ def _names(cells: Iterable[str], where: str) -> list[str]:
     if len(set(names)) < len(names) and (twice := [n for n in names if n and names.count(n) > 1]):
         raise UserError(f"{where}: two columns are named {twice[0]!r}. Rename or remove one.")
     return names
-
-
-def plain_value(text: str) -> Any:
-    """The number, truth value, list or object that the text plainly spells, else None."""
-    text = text.strip()
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    if re.fullmatch(rf"\[\s*{NUMBER}(?:\s+{NUMBER})+\s*\]", text):  # as pandas writes an array
-        text = f"[{','.join(text[1:-1].split())}]"
-    if not text.startswith(("[", "{")) and not re.fullmatch(NUMBER, text):
-        return None
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        value = ast.literal_eval(text[:100_000])  # it takes hundreds of bytes for each character
-        # Python reads ['a' 'b'] as ['ab'], so accept only what it would itself have written.
-        if isinstance(value, list | dict) and "".join(repr(value).split()) == "".join(text.split()):
-            return value
-    return None
 
 
 def arrow_rows(batches: Iterable[Any], where: str) -> Iterator[Row]:
@@ -185,7 +155,7 @@ def _unwrap(table: Any, path: Path) -> list[Any]:
     return table[rows[0]] if rows else [table]
 
 
-def _read_csv(path: Path, released: bool) -> list[Row]:
+def _read_csv(path: Path) -> list[Row]:
     csv.field_size_limit(2**31 - 1)
     lines = list(_lines(path))
     if lines and lines[0].startswith("```"):  # pasted from a chat
@@ -213,7 +183,7 @@ def _read_csv(path: Path, released: bool) -> list[Row]:
             "each double quote inside it must be doubled."
         ) from None
     for name in set(names) - {"", "answer"}:
-        _convert_column(rows, name, released)
+        _convert_column(rows, name)
     altered = r"#[A-Z/0]+[!?]|\d+-[A-Z][a-z]{2}|\d\.\d+E\+\d+" + r"|-?\d+,\d+" * (delimiter == ";")
     if odd := [row["answer"] for row in rows if re.fullmatch(altered, row.get("answer", ""))]:
         say(
@@ -223,13 +193,13 @@ def _read_csv(path: Path, released: bool) -> list[Row]:
     return rows
 
 
-def _convert_column(rows: list[Row], name: str, released: bool) -> None:
+def _convert_column(rows: list[Row], name: str) -> None:
     """A column stays text unless all its values are plainly of one other type."""
     values, types = {}, set()
     for cell in filter(str.strip, (row[name] for row in rows)):
         values[cell] = value = plain_value(cell)
         types.add(float if type(value) is int else type(value))
-        altered = float in types and str(value) != cell.strip() and not released  # 3.10, or 1e5
+        altered = float in types and str(value) != cell.strip()  # 3.10, or 1e5
         if value is None or altered or len(types) > 1:
             return
     for row in rows if values else ():

@@ -1,17 +1,14 @@
-"""Countdown puzzles: two generators, an exact solver, and the 300 kept back for evaluation."""
+"""Countdown puzzles: two generators and an exact solver."""
 
 import operator
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from itertools import islice, permutations, product, zip_longest
+from itertools import permutations, product
 
 from plumbing.protocols import Problem as Puzzle  # {"nums": [44, 19, 35], "target": 98}
 
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
-TABLE_PER_KIND = 150
-TABLE_MIN_PUZZLES = 2_000  # a smaller source cannot spare 300
-TABLE_MAX_SEARCHED = 10_000  # bounds the work on a source that lacks one of the kinds
 
 
 def identity(puzzle: Puzzle) -> tuple[int, ...]:
@@ -19,15 +16,13 @@ def identity(puzzle: Puzzle) -> tuple[int, ...]:
     return (*sorted(puzzle["nums"]), puzzle["target"])
 
 
-def is_puzzle(row: Puzzle) -> bool:
-    nums = row.get("nums")
-    return "target" in row and type(nums) is list and set(map(type, nums)) <= {int}
-
-
 def easy_puzzles() -> list[Puzzle]:
     """Two numbers and one operator, for a model too small for the real game."""
-    pairs = [(a, b) for a in range(2, 16) for b in range(2, a)]
-    return [{"nums": [a, b], "target": n} for a, b in pairs for n in (a + b, a - b, a * b)]
+    puzzles = []
+    for a in range(2, 16):
+        for b in range(2, a):
+            puzzles += [{"nums": [a, b], "target": target} for target in (a + b, a - b, a * b)]
+    return puzzles
 
 
 def random_puzzles(count: int = 20_000) -> list[Puzzle]:
@@ -80,32 +75,3 @@ def solve(nums: Sequence[int], target: int, operators: str = "+-*/") -> str | No
                 yield from search([(OPERATIONS[sign](a, b), f"({left} {sign} {right})"), *rest])
 
     return next(search([(Fraction(number), str(number)) for number in nums]), None)
-
-
-def labelled(puzzle: Puzzle) -> Puzzle:
-    """With the table's columns: `kind`, by whether + and - are enough, and `count`."""
-    all_minus = -sum(puzzle["nums"])
-    sums: set[int] = set()  # with at least one plus
-    for number in puzzle["nums"]:  # a plus in place of its minus adds it twice
-        sums |= {total + 2 * number for total in (all_minus, *sums)}
-    kind = "add/sub" if puzzle["target"] in sums else "needs-mult"
-    return puzzle | {"kind": kind, "count": len(puzzle["nums"])}
-
-
-def table(problems: Iterable[Puzzle]) -> list[Puzzle]:
-    """The first 150 puzzles that + and - solve, and the first 150 that need * or /.
-
-    The four cells take turns, so that a prefix covers them evenly. A source that is too small,
-    or is short of either kind, has no table.
-    """
-    distinct: dict[tuple[int, ...], Puzzle] = {}
-    for puzzle in problems:
-        if len(puzzle["nums"]) in (3, 4) and len(distinct) < TABLE_MAX_SEARCHED:
-            distinct.setdefault(identity(puzzle), puzzle)
-    marked = list(map(labelled, distinct.values())) if len(distinct) >= TABLE_MIN_PUZZLES else []
-    adding = (p for p in marked if p["kind"] == "add/sub")
-    multiplying = (p for p in marked if p["kind"] != "add/sub" and solve(p["nums"], p["target"]))
-    kinds = [list(islice(found, TABLE_PER_KIND)) for found in (adding, multiplying)]
-    cells = [[p for p in kind if p["count"] == count] for count in (3, 4) for kind in kinds]
-    chosen = [puzzle for turn in zip_longest(*cells) for puzzle in turn if puzzle]
-    return chosen if len(chosen) == 2 * TABLE_PER_KIND else []

@@ -1,0 +1,185 @@
+"""A dataset on the hub, or a folder laid out like one: which files a split has, and their rows."""
+
+import json
+import re
+import textwrap
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+
+from plumbing.data.files import BATCH_ROWS, arrow_rows, read_rows
+from plumbing.data.sources import PACKED, SOURCES, SUFFIXES, Source
+from plumbing.layouts import Row
+from plumbing.messages import UserError, choices
+
+Fetch = Callable[[str], Path]  # from a file's name in the dataset to its place on disk
+
+NOT_DATA = re.compile(r"(?i)(.*/)?(\.|__.*/|(config|metadata|dataset_infos?)\.json$)")
+SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+}
+
+
+def dataset_rows(source: Source, for_eval: bool) -> Iterable[Row]:
+    try:
+        names, fetch = _listing(source.hub_id)
+        config, files = _choose_files(source, for_eval, names, fetch)
+        # Our reader takes all that it can, since `datasets` would read a CSV file's 007 as 7.
+        if files and not any(name.endswith(".arrow") for name in files):
+            return chain.from_iterable([read_rows(fetch(name)) for name in files])
+        return _arrow_dataset_rows(source, for_eval, names, config)
+    except UserError:
+        raise
+    except Exception as error:  # the hub's clients raise many types, which change with releases
+        cause = textwrap.shorten(str(error), 300) or type(error).__name__
+        remedy = _remedy(source, error)
+        raise UserError(f"Cannot load the dataset {source.hub_id} ({cause}). {remedy}") from None
+
+
+def folder_files(source: Source, for_eval: bool) -> list[Path]:
+    names, fetch = _listing(source.hub_id)
+    return [fetch(name) for name in _choose_files(source, for_eval, names, fetch)[1]]
+
+
+def _remedy(source: Source, error: Exception) -> str:
+    builtin = f"{source.layout}-builtin"
+    if re.search(r"GatedRepo|\bgated ", f"{type(error)} {error}"):
+        return "It is gated: accept its terms on its page, then run `hf auth login`."
+    if Path(source.hub_id).is_dir():
+        return f"A folder must hold files of these types: {', '.join(SUFFIXES)}."
+    check = "Check the name and the connection"
+    if hub.is_offline_mode():
+        check = (
+            f"HF_HUB_OFFLINE is set. First run `hf download {source.hub_id} --repo-type dataset`"
+        )
+    if builtin in SOURCES:
+        return f"{check}, or use --data {builtin}, which needs no download."
+    return f"{check}, or pass a copy as {source.name}=FILE.jsonl."
+
+
+def _listing(hub_id: str) -> tuple[list[str], Fetch]:
+    """A dataset's file names, and how to get one."""
+    if Path(hub_id).is_dir():
+        return _names_in(Path(hub_id)), Path(hub_id).joinpath
+    # The hub's list is kept: without it, some of a split's shards could pass for all of them.
+    kept = hub.cached_assets_path("nano-grpo", *hub_id.split("/")) / "files.json"
+    options: dict[str, Any] = {"repo_type": "dataset"}
+    try:
+        info = hub.HfApi().dataset_info(hub_id, timeout=5)
+        commit, names = info.sha, sorted(file.rfilename for file in info.siblings or ())
+    except Exception:
+        options["local_files_only"] = True
+        if kept.exists():
+            commit, names = json.loads(kept.read_text())
+        else:
+            with suppress(FileNotFoundError):  # as `hf download` left it
+                snapshot = Path(hub.snapshot_download(hub_id, **options))
+                return _names_in(snapshot), snapshot.joinpath
+            if not hub.is_offline_mode():
+                raise
+            commit, names = "", []  # `datasets` may have it in its own cache
+    else:
+        with suppress(OSError):
+            kept.write_text(json.dumps([commit, names]))
+    return names, lambda name: Path(hub.hf_hub_download(hub_id, name, revision=commit, **options))
+
+
+def _names_in(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.glob("**/*") if path.is_file())
+
+
+def _choose_files(
+    source: Source, for_eval: bool, names: list[str], fetch: Fetch
+) -> tuple[str | None, list[str]]:
+    """The config that is meant, and the files of its split."""
+    card = hub.metadata_load(fetch("README.md")) if "README.md" in names else None
+    listed = (card or {}).get("configs") or ()
+    configs = {str(entry["config_name"]): entry for entry in listed if isinstance(entry, dict)}
+    configs = configs or {"default": {}}
+    defaults = [
+        name for name, entry in configs.items() if name == "default" or entry.get("default")
+    ]
+    config = source.config or next(iter(defaults), None)
+    if not names:
+        return config, []
+    config = _pick(configs, config, "config", f"{source.hub_id}:CONFIG")
+    if _is_saved(names):
+        return config, [name for name in names if name.endswith(".arrow")]
+    splits = _splits(names, configs[config])
+    return config, _choose_split(source, for_eval, splits) if splits else []
+
+
+def _is_saved(names: list[str]) -> bool:
+    """Whether `save_to_disk` wrote the folder."""
+    return "state.json" in names or "dataset_dict.json" in names
+
+
+def _arrow_dataset_rows(
+    source: Source, for_eval: bool, names: list[str], config: str | None
+) -> Iterable[Row]:
+    import datasets
+
+    if _is_saved(names):
+        loaded = datasets.load_from_disk(source.hub_id)
+    else:  # the config is named, since offline None is whichever is in the cache
+        loaded = datasets.load_dataset(source.hub_id, config)
+    chosen = _choose_split(source, for_eval, loaded) if isinstance(loaded, dict) else loaded
+    if chosen.builder_name == "csv" and not _is_saved(names):
+        raise FileNotFoundError("`datasets` has only its own copy of the CSV, where 007 is 7")
+    return arrow_rows(chosen.with_format("arrow").iter(BATCH_ROWS), source.hub_id)
+
+
+def _choose_split(source: Source, for_eval: bool, splits: Mapping[str, Any]) -> Any:
+    usual = ("test", "validation", "train") if for_eval else ("train",)
+    name = source.split or next((name for name in usual if name in splits), None)
+    return splits[_pick(splits, name, "split", f"{source.hub_id}:{source.config or ''}:SPLIT")]
+
+
+def _splits(names: list[str], config: Row) -> dict[str, list[str]]:
+    """The files of each split, by the card's config or else by their names."""
+    folder = Path(config.get("data_dir", ""))
+    files = [name for name in names if _is_data(name) and Path(name).is_relative_to(folder)]
+    splits: dict[str, list[str]] = {}
+    if config.get("data_files"):
+        from datasets.data_files import sanitize_patterns
+        from fsspec.utils import glob_translate
+
+        for split, patterns in sanitize_patterns(config["data_files"]).items():
+            splits[split] = []
+            for pattern in patterns:
+                splits[split] += filter(
+                    re.compile(glob_translate(str(folder / pattern))).match, files
+                )
+        return splits
+    for name in files:
+        splits.setdefault(_split_of(name, folder), []).append(name)
+    if "" in splits:
+        splits.setdefault("train", splits.pop(""))
+    return splits
+
+
+def _is_data(name: str) -> bool:
+    return name.lower().endswith((*SUFFIXES, *PACKED, ".arrow")) and not NOT_DATA.match(name)
+
+
+def _split_of(name: str, folder: Path) -> str:
+    shard = re.match(r"data/(\w+)-\d{5}-of-\d{5}", name)
+    if shard:
+        return shard[1]
+    # A whole name counts first, as in train/test_cases.csv, and the inner one before the outer.
+    parts = [part.lower().split(".")[0] for part in Path(name).relative_to(folder).parts[::-1]]
+    words = parts + re.findall("[a-z]+", " ".join([Path(name).name.lower(), *parts]))
+    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), "")
+
+
+def _pick(known: Collection[str], name: str | None, what: str, form: str) -> str:
+    if name in known or (name is None and len(known) == 1):
+        return name or next(iter(known))
+    cause = f"has no {what} {name!r}" if name else f"has several {what}s"
+    raise UserError(f"The dataset {cause}. Pass it as {form}. {choices(name or '', known)}")

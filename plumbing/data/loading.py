@@ -1,0 +1,109 @@
+"""From one source to its problems: read its rows, apply the layout, and drop the copies."""
+
+from collections import Counter, deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from plumbing import layouts
+from plumbing.data.identity import Identity
+from plumbing.data.sources import find_source, source_rows
+from plumbing.data.values import own_rows, plain_newlines
+from plumbing.layouts import Columns, Layout, Row
+from plumbing.messages import UnusableRow, UserError
+from plumbing.protocols import Problem
+
+
+class ProblemSet(NamedTuple):
+    name: str  # the short name or the file's stem, used in metric keys
+    problems: list[Problem]
+    dropped: Counter[str]  # rows, by reason
+    layout: str | None  # the one that read them
+    columns: Columns
+
+
+def load_problems(
+    source: str, layout: str | None, *, for_eval: bool = False, same: Identity | None = None
+) -> ProblemSet:
+    """Read `source` in a task's layout, such as "math". With none, rows keep their own columns,
+    unless the source is a short name, which has a layout of its own."""
+    if not layout or layout.endswith(".py"):  # a task's file, in place of a layout
+        layout = None
+    found = find_source(source, layout)
+    layout = layout or found.layout
+    same = same or Identity(layout=layout)
+    # A benchmark is scored on every row, and the repeats that problems() returns are weights.
+    keep_repeats = found.benchmark if for_eval else found.is_python
+
+    dropped: Counter[str] = Counter()
+    columns: Columns = {}
+    rows = source_rows(found, for_eval)
+    if layout:
+        if not keep_repeats and not found.is_python:
+            rows = _without_repeats(rows, dropped)
+        problems, columns = _apply(layouts.load(layout), rows, source, dropped)
+    elif found.is_python:
+        problems = list(rows)
+    else:
+        problems = own_rows(rows, source, dropped)
+
+    if layout and not keep_repeats:
+        problems = Identity(layout=layout).distinct(problems, dropped)
+    same.learn(problems)
+    if not layout and not keep_repeats:
+        problems = same.distinct(problems, dropped)
+    if layout and not for_eval:
+        problems = _without_reserved(layout, problems, dropped)
+    if not problems:
+        reasons = ", ".join(f"{reason}: {count}" for reason, count in (+dropped).items())
+        raise UserError(f"{source} has no usable rows ({reasons or 'it is empty'}).")
+    return ProblemSet(found.name, problems, +dropped, layout, columns)
+
+
+def _without_repeats(rows: Iterable[Row], dropped: Counter[str]) -> list[Row]:
+    """A shortcut for rows that are exact copies, as 99% of DAPO's 1.8 million are."""
+    seen = set()
+    kept = []
+    for row in rows:
+        mark = hash(repr(row))
+        if mark in seen:
+            dropped["duplicate"] += 1
+        else:
+            seen.add(mark)
+            kept.append(row)
+    return kept
+
+
+def _apply(
+    layout: Layout, rows: Iterable[Row], source: str, dropped: Counter[str]
+) -> tuple[list[Problem], Columns]:
+    """The rows as problems, and the columns that were read."""
+    waiting = deque(map(plain_newlines, rows))
+    if not waiting:
+        return [], {}
+    if isinstance(rows, list):
+        rows.clear()  # so that each row's memory is freed as it becomes a problem
+    try:
+        columns = layout.find_columns(list(waiting))
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from None
+    if not all(columns.values()):
+        raise UserError(
+            f"{source} has the columns {', '.join(waiting[0]) or '(none)'}, and the task needs "
+            f"{layout.NEEDS}. Rename or add columns."
+        )
+    problems = []
+    while waiting:
+        try:
+            problems.append(layout.to_problem(waiting.popleft(), columns))
+        except UnusableRow as error:
+            dropped[error.args[0]] += 1
+    return problems, columns
+
+
+def _without_reserved(name: str, problems: list[Problem], dropped: Counter[str]) -> list[Problem]:
+    layout = layouts.load(name)
+    if not hasattr(layout, "reserved"):
+        return problems
+    kept = Identity(layout=name).outside(problems, layout.reserved(problems))
+    dropped[f"kept for the {name.title()} table"] += len(problems) - len(kept)
+    return kept

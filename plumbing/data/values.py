@@ -1,0 +1,102 @@
+"""Single values of a file: what a cell's text spells, and what makes all formats agree."""
+
+import ast
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from plumbing.layouts import Row
+from plumbing.messages import UserError
+
+NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
+# JSON makes a form feed and "rac" of a "\frac" with one backslash. No real text has these.
+LOST_BACKSLASH = r"\f(?=rac|orall|box)|\t(?=frac|imes|riangle|heta|ext\{)|\x08(?=[a-z])|\r(?=ight)"
+# These may be a real tab or line break before a word.
+MAYBE_LOST_BACKSLASH = (
+    r"(?:\t(?=(?:anh?|au|op?|ilde|ext[a-z]+|herefore|binom)(?![a-z]| ?=))"
+    r"|\r(?=(?:ho|angle|floor|ceil|m|vert|brace)(?![a-z]| ?=))"
+    r"|\n(?=(?:eq|abla|otin|[lg]eq)(?![a-z]| ?=)))"
+)
+
+
+def plain_value(text: str) -> Any:
+    """The number, truth value, list or object that the text plainly spells, else None."""
+    text = text.strip()
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch(rf"\[\s*{NUMBER}(?:\s+{NUMBER})++\s*\]", text):  # as pandas writes an array
+        text = f"[{','.join(text[1:-1].split())}]"
+    if not text.startswith(("[", "{")) and not re.fullmatch(NUMBER, text):
+        return None
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        value = ast.literal_eval(text[:100_000])  # it takes hundreds of bytes for each character
+        # Python reads ['a' 'b'] as ['ab'], so accept only what it would itself have written.
+        if isinstance(value, list | dict) and repr(value).replace(" ", "") == "".join(text.split()):
+            return value
+    return None
+
+
+def plain_newlines(row: Row) -> Row:
+    """As reading a CSV file makes them. A \\r that was the start of \\right is left to be found."""
+    for name, value in row.items():
+        if isinstance(value, str) and "\r" in value:
+            row[name] = re.sub(rf"(?!{LOST_BACKSLASH}|{MAYBE_LOST_BACKSLASH})\r\n?", "\n", value)
+    return row
+
+
+def own_rows(rows: Iterable[Row], source: str, dropped: Counter[str]) -> list[Row]:
+    """A file's rows for a task that names no layout, less what differs between formats.
+
+    Each has every column. A gap is "" among text and otherwise None, and `answer` is text.
+    """
+    gaps: Row = {}
+    filled = []
+    for number, row in enumerate(rows, 1):
+        _check_backslashes(row, f"{source}, row {number}")
+        values = {}
+        for name, value in row.items():
+            gaps.setdefault(name, "")
+            value = _portable(value)
+            if value is not None:
+                values[name] = value
+            if not isinstance(value, str | None):
+                gaps[name] = None
+        if values:
+            filled.append(values)
+        else:
+            dropped["empty row"] += 1
+
+    if "answer" in gaps:
+        for row in filled:
+            answer = row.get("answer", "")
+            if isinstance(answer, list | dict):
+                answer = json.dumps(answer, ensure_ascii=False)
+            row["answer"] = str(answer).strip()
+    return [gaps | row for row in filled]
+
+
+def _portable(value: Any) -> Any:
+    """Parquet's dates and decimals become text, and its NaN and blank text become None."""
+    if isinstance(value, str):
+        return value.replace("\r\n", "\n").replace("\r", "\n") if value.strip() else None
+    return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+
+
+def _check_backslashes(row: Row, where: str) -> None:
+    for name, value in row.items():
+        if not isinstance(value, str) or value.isprintable():
+            continue
+        lost = re.search(LOST_BACKSLASH, value)
+        if name == "answer" and not lost:  # no answer opens with a real tab or line break
+            lost = re.match(MAYBE_LOST_BACKSLASH, value)
+        if lost:
+            typed = json.dumps(lost[0])[1:-1] + re.split(r"\W", value[lost.end() :][:20])[0]
+            raise UserError(
+                f"{where}: the column {name} has lost a backslash, since {typed[:2]} in {typed} "
+                f"was read as a control character. In JSON, write \\{typed}."
+            )
