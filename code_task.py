@@ -4,19 +4,20 @@ A problem is a statement and its `tests`, which come in three kinds:
 
     {"inputs": ["1 2\\n"], "outputs": ["3\\n"]}                  stdin and stdout
     {"fn_name": "add", "inputs": [[1, 2]], "outputs": [3]}     arguments and the value returned
-    ["assert add(1, b=2) == 3"]                                asserts, each about one call
+    ["assert add(1, b=2) == 3"]                                Python, run as it is
 
 The reward is all or nothing. Paying for each test passed would teach the model to print the
 examples in the statement, or the commonest answer.
 
 A model in training tries everything, and is pushed towards whatever gets paid. So its programs
-run in a sandbox (docs/sandbox.md) that sees one test's input and never the expected output. They
-can only hand back an answer, and we do the comparing out here.
+run in a sandbox (docs/sandbox.md) that sees a test's input and never the expected output. They
+can only hand back an answer as plain data, which is checked where they cannot reach.
 """
 
 import re
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from plumbing.graders import after_thinking
 from plumbing.graders.code import first_failure
@@ -34,7 +35,7 @@ DEFAULTS = {
     "memory_mb": 512,
     "disk_mb": 1024,
     "timeout": 10,  # seconds of CPU time for each test
-    "max_tests": 15,
+    "max_tests": None,  # all of them. A number makes training faster, and lets more bugs pass
 }
 FENCE = "```"
 READS_INPUT = r"\binput\(|sys\.stdin|stdin\.|/dev/stdin|\b(?:open|read)\(0"
@@ -44,7 +45,8 @@ def build_prompt(problem: dict, replies: Sequence[str] = ()) -> list[dict[str, s
     """Ask once, and say how the program will be run."""
     if replies:
         return []
-    if name := function_name(problem):
+    name = function_name(problem)
+    if name:
         how = f"Define `{name}` in Python. The tests call it and check what it returns."
     else:
         how = "Write a Python program that reads standard input and prints the answer."
@@ -52,7 +54,7 @@ def build_prompt(problem: dict, replies: Sequence[str] = ()) -> list[dict[str, s
     return [{"role": "user", "content": f"{problem['problem']}\n\n{how} {where}"}]
 
 
-def reward(problem: dict, replies: Sequence[str]) -> dict[str, float]:
+def reward(problem: dict, replies: Sequence[str], episode: Any = None) -> dict[str, float]:
     """1 if the reply's program passes every test, else 0."""
     options = read_options(problem)
 
@@ -64,26 +66,33 @@ def reward(problem: dict, replies: Sequence[str]) -> dict[str, float]:
     if not program:
         return {"correct": 0.0, "_timeout": 0.0}
     limits = Limits(options["timeout"], options["memory_mb"], options["disk_mb"])
-    most = int(options["max_tests"])
-    statement = problem.get("problem", "")  # it may allow a rounding error, or letters in any case
-    failure = first_failure(program, problem["tests"], pool, limits, most, statement)
+    max_tests = None  # a score is always over every test
+    if options["max_tests"] and not (episode and episode.evaluating):
+        max_tests = int(options["max_tests"])
+    statement = problem.get("problem", "")  # it may allow a rounding error, or give a helper
+    failure = first_failure(program, problem["tests"], pool, limits, max_tests, statement)
     # A part whose name starts with _ is logged, and is no part of the reward.
     return {"correct": float(failure is None), "_timeout": float(failure == "time")}
 
 
 def function_name(problem: dict) -> str | None:
     tests = problem["tests"]
-    return (tests if isinstance(tests, dict) else checked_tests(tests)).get("fn_name")
+    if not isinstance(tests, dict):
+        tests = checked_tests(tests, statement=problem.get("problem", ""))
+    return tests.get("fn_name")
 
 
 def extract_program(reply: str, function: str | None = None) -> str:
     """The last block of Python that looks like a solution. Examples of its use may follow it."""
     blocks = python_blocks(after_thinking(reply))
-    signs = [rf"\bdef\s+{function}\b|(?m:^{function}\s*=)"] if function else [READS_INPUT, "print"]
-    for sign in [*signs, ""]:
-        if found := [block for block in blocks if re.search(sign, block)]:
-            return found[-1]
-    return ""
+    signs = [READS_INPUT, "print"]
+    if function:
+        signs = [rf"\bdef\s+{function}\b|(?m:^{function}\s*=)"]
+    for sign in signs:
+        for block in reversed(blocks):
+            if re.search(sign, block):
+                return block
+    return blocks[-1] if blocks else ""
 
 
 def python_blocks(text: str) -> list[str]:
@@ -105,12 +114,14 @@ def python_blocks(text: str) -> list[str]:
     return blocks
 
 
-def read_options(problem: dict) -> dict[str, float]:
-    """The problem's options over the defaults, checked: with no tests, any program would pass."""
+def read_options(problem: dict) -> dict[str, Any]:
+    """The --task-args over the defaults, checked: with no tests, any program would pass."""
     options = {name: problem.get(name, default) for name, default in DEFAULTS.items()}
     for name, value in options.items():
-        is_count = name in ("sandboxes", "max_tests")
-        if not (isinstance(value, int | float) and (value >= 1 if is_count else value > 0)):
-            wanted = "a positive number, at least 1" if is_count else "a positive number"
-            raise UserError(f"The code task's `{name}` must be {wanted}, not {value!r}.")
+        if name == "max_tests" and value is None:
+            continue
+        if not (isinstance(value, int | float) and value > 0):
+            raise UserError(f"The code task's `{name}` must be a positive number, not {value!r}.")
+        if name in ("sandboxes", "max_tests") and value < 1:
+            raise UserError(f"The code task's `{name}` must be a positive number, at least 1.")
     return options

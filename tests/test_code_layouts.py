@@ -5,10 +5,15 @@ from contextlib import nullcontext
 
 import pytest
 
-from plumbing.graders.code_layouts import code_problem, is_code_row
+import code_task
+from plumbing.layouts import code
 from plumbing.messages import UnusableRow
 
 SUM = {"inputs": ["1 2\n"], "outputs": ["3\n"]}
+
+
+def code_problem(row):
+    return code.to_problem(row, code.find_columns([row]))
 
 
 def intellect_row(**tests):
@@ -35,7 +40,23 @@ def mbpp_row(*asserts):
     ],
 )
 def test_code_rows_are_known_by_their_columns(columns, is_code):
-    assert is_code_row(dict.fromkeys(columns.split(), "x")) == is_code
+    found = code.find_columns([dict.fromkeys(columns.split(), "x")])
+    assert all(found.values()) == is_code
+
+
+def test_the_columns_are_chosen_once_for_a_file():
+    rows = [{"problem": "A1", "question": "Add them.", "tests": None, "test_cases": SUM}]
+    assert code.find_columns(rows) == {"question": ["question"], "tests": ["test_cases"]}
+
+
+@pytest.mark.parametrize("value", ["2 seconds", 1])
+def test_a_column_never_sets_an_option(value):
+    columns = dict.fromkeys(code_task.DEFAULTS, value)
+    in_info = {"question": "Add.", "info": json.dumps({"tests": SUM} | columns)}
+    for row in ({"problem": "Add.", "tests": SUM} | columns, in_info):
+        problem = code_problem(row)
+        assert code_task.read_options(problem) == code_task.DEFAULTS
+        assert problem["dataset_timeout"] == value
 
 
 @pytest.mark.parametrize("tests", [SUM, json.dumps(SUM), SUM | {"fn_name": None}])
@@ -94,22 +115,19 @@ def test_apps_outputs_count_as_wrapped_only_if_all_are(outputs, wrapped):
     assert problem.keys() == {"id", "problem", "tests"}
 
 
-def test_mbpp_asserts_become_calls_and_only_the_first_is_shown():
+def test_only_the_first_of_mbpps_asserts_is_shown():
     problem = code_problem(mbpp_row("assert pair(1, 'a')==(1, 'a')", "assert pair(-2, {3}) == ()"))
     assert problem == {
         "id": 7,
         "problem": "Pair up.\n\nFor example:\n```python\nassert pair(1, 'a')==(1, 'a')\n```",
         "tests": {
             "fn_name": "pair",
-            "inputs": ["[1, 'a']", "[-2, {3}]"],
-            "outputs": ["(1, 'a')", "()"],
-            "literals": True,
+            "asserts": ["assert pair(1, 'a')==(1, 'a')", "assert pair(-2, {3}) == ()"],
         },
     }
     assert code_problem(json.loads(json.dumps(problem))) == problem
 
 
-EVEN = {"fn_name": "even", "inputs": ["[2]", "[3]"], "outputs": ["True", "False"], "literals": True}
 CHECK = """
 METADATA = {}
 def check(candidate):
@@ -139,43 +157,41 @@ for i, (inp, exp) in enumerate(zip(inputs, results)):
 ASSERTS = ["assert even(2) == True", "assert even(3) == False"]
 
 
-@pytest.mark.parametrize(
-    "columns",
-    [
-        {"tests": ASSERTS},
-        {"tests": json.dumps(ASSERTS)},
-        {"test_cases": ASSERTS},
-        {"test": CHECK, "entry_point": "even"},
-        {"test": PYTEST},
-        {"test_list": ASSERTS[:1], "test": EVALPLUS},
-    ],
-)
-def test_asserts_load_from_each_layout(columns):
-    problem = code_problem({"prompt": "Is it even?"} | columns)
-    assert problem["tests"] == EVEN
-    assert "even(3)" not in str(problem | {"tests": None})
+ASSERT_LAYOUTS = {
+    "a list": {"tests": ASSERTS},
+    "its JSON": {"tests": json.dumps(ASSERTS)},
+    "AceCode": {"test_cases": ASSERTS},
+    "HumanEval": {"test": CHECK, "entry_point": "even"},
+    "KodCode": {"test": PYTEST},
+    "MBPP+": {"test_list": ASSERTS[:1], "test": EVALPLUS},
+}
 
 
-def test_other_asserts_are_kept_as_a_call_and_a_condition():
-    asserts = ["assert even(2) is True", "assert not even(3)", "assert even(n=10)"]
-    assert code_problem({"problem": "Is it even?", "tests": asserts})["tests"] == {
-        "fn_name": "even",
-        "inputs": ["(2)", "(3)", "(n=10)"],
-        "outputs": ["result is True", "not result", "result"],
-        "conditions": True,
-    }
+@pytest.mark.parametrize("name", ASSERT_LAYOUTS)
+def test_asserts_load_from_each_layout_and_all_run(name):
+    problem = code_problem({"prompt": "Is it even?"} | ASSERT_LAYOUTS[name])
+    assert "even(3)" not in code_task.build_prompt(problem)[0]["content"]
+    replies = [f"```python\ndef even(n): return {value}\n```" for value in ("n % 2 == 0", "True")]
+    assert [code_task.reward(problem, [reply])["correct"] for reply in replies] == [1, 0]
 
 
 @pytest.mark.parametrize(
-    "old, new, condition",
+    "tests, function",
     [
-        ("exp, 0)", "exp, 0.001)", "result == approx(True, abs=0.001)"),
-        ("assert out ==", "assert set(out) ==", "set(result) == set(True)"),
+        ("assert sum(10, 15) == 6", "sum"),
+        ("assert check(70) == False", "check"),
+        ("assert int(lobb(5, 3)) == 35", "lobb"),
+        ("assert abs(pow(2, 3) - 8) < 1e-6", "pow"),
+        ("assert Counter(gcd(4, 6)) == Counter([2])", "gcd"),
+        ("root = Node(1)\nassert height(root) == 1", "height"),
+        ("solver = Solution()\nassert solver.add(1, 2) == 3", "add"),
+        ("def check(candidate): assert candidate(1)\ncheck(odd)", "odd"),
+        ("import sympy\nassert sympy.isprime(f(1))", "f"),
+        ("import solution\nassert solution.add(1, 2) == 3", "add"),
     ],
 )
-def test_evalplus_keeps_its_tolerance_and_its_sets(old, new, condition):
-    row = mbpp_row(*ASSERTS) | {"test": EVALPLUS.replace(old, new)}
-    assert code_problem(row)["tests"]["outputs"][0] == condition
+def test_the_function_under_test_is_found(tests, function):
+    assert code_problem({"problem": "Write it.", "tests": tests})["tests"]["fn_name"] == function
 
 
 def test_kodcodes_signature_joins_the_statement():
@@ -192,6 +208,11 @@ def test_kodcodes_signature_joins_the_statement():
         ("Print any permutation that fits.", True),
         ("Any valid answer will be accepted.", True),
         ("You may return the answer in any order.", True),
+        ("Print the divisors in any order.", True),
+        ("Print the least cost to visit all cities in any order.", False),
+        ("Print the winner if the players can move in any order.", False),
+        ("He may return the books in any order. Print the fine.", False),
+        ("The printer can print the pages in any order. Find the least time.", False),
         ("Do not print any spaces.", False),
         ("You can print each letter in any case.", False),
         ("Any case is accepted.", False),
@@ -203,16 +224,27 @@ def test_a_problem_with_many_right_answers_is_dropped(statement, many):
     row = {"problem": statement, "tests": SUM}
     with pytest.raises(UnusableRow, match="any valid answer") if many else nullcontext():
         assert code_problem(row) == row
-    assert code_problem(row, released=True) == row
     assert code_problem(row | {"tests": ["assert sorted(f()) == [1, 2]"]})["problem"] == statement
 
 
-def test_a_released_run_keeps_its_rows_and_their_tests():
-    for row in (mbpp_row("assert not even(3)"), {"problem": "Is it even?", "tests": ASSERTS}):
-        with pytest.raises(UnusableRow):
-            code_problem(row, released=True)
-    plus = mbpp_row(ASSERTS[0]) | {"test": EVALPLUS}
-    assert code_problem(plus, released=True)["tests"]["inputs"] == ["[2]"]
+@pytest.mark.parametrize(
+    "statement, many",
+    [
+        ("Print all numbers that divide n, in any order.", True),
+        ("Return the k largest elements in any order.", True),
+        ("Print the number of divisors, then the divisors in any order.", True),
+        ("Print the length of each word in any order.", True),
+        ("The pairs may be printed in any order.", True),
+        ("For each query, print the least cost to visit all cities in any order.", False),
+        ("For each case, print YES if the cards can be played in any order.", False),
+        ("Output the number of ways to stack the boxes in any order.", False),
+        ("You may visit the cities in any order. Print the sorted costs.", False),
+    ],
+)
+def test_any_order_counts_only_if_it_is_said_of_the_output(statement, many):
+    for tests in ({"inputs": ["6"], "outputs": ["2\n3"]}, ["assert f(6) == [2, 3]"]):
+        with pytest.raises(UnusableRow, match="any valid answer") if many else nullcontext():
+            assert code_problem({"problem": statement, "tests": tests})["problem"] == statement
 
 
 @pytest.mark.parametrize(
@@ -229,18 +261,17 @@ def test_a_released_run_keeps_its_rows_and_their_tests():
         (intellect_row(fn_name="a b", inputs=["1"], outputs=["1"]), "not a Python name"),
         (intellect_row(fn_name="f", inputs=[["1"]], outputs=["("], literals=1), "neither JSON"),
         (mbpp_row(), "no tests"),
-        (mbpp_row("assert f(Node(1)) == 1"), "not an assert about one call"),
-        (mbpp_row("assert f(1) == f(2)"), "not an assert about one call"),
-        (mbpp_row("assert f(1) == unknown"), "not an assert about one call"),
-        (mbpp_row("assert f(1).val == 1"), "not an assert about one call"),
-        (mbpp_row("assert f(open('x')) == 1"), "not an assert about one call"),
-        (mbpp_row("assert f(9 ** 9 ** 9) == 1"), "not an assert about one call"),
-        (mbpp_row("assert f(1) == 1", "for n in [1]: assert f(n)"), "not an assert about"),
-        (mbpp_row("a = [2, 1]", "f(a)", "assert a == [1, 2]"), "not an assert about"),
-        (mbpp_row("a = [1]", "assert f(a) == 1", "assert a == [1]"), "not an assert about"),
-        (mbpp_row("assert True"), "not an assert about"),
-        (mbpp_row(3), "not an assert about"),
-        (mbpp_row("assert f(1) == 1", "assert g(1) == 1"), "different functions"),
+        (mbpp_row(3), "unreadable tests"),
+        (mbpp_row("assert f(1"), "not valid Python"),
+        (mbpp_row("import absent", "assert absent.g(f(1))"), "absent, which is not installed"),
+        (mbpp_row("f(1)"), "assert nothing"),
+        (mbpp_row("assert True"), "call no function"),
+        (mbpp_row("assert f(1) == unknown"), "a name that nothing defines"),
+        (mbpp_row("assert f(lambda x: x) == 1"), "pass a function"),
+        (mbpp_row("s = Stack()", "s.push(1)", "assert s.pop() == 1"), "call a method"),
+        (mbpp_row("import os", "f('a')", "assert os.path.exists('a')"), "the tests use os"),
+        (mbpp_row("assert f(1)", "def test_it(capsys): assert f(2)"), "need a test runner"),
+        (mbpp_row("assert f(1)", "class TestIt:\n def test(_): assert f(2)"), "need a test runner"),
     ],
 )
 def test_an_unusable_row_says_why(row, reason):

@@ -1,19 +1,19 @@
-"""What the code task pays for, and what it does not, under each kind of sandbox."""
+"""What the code task rewards, and what it does not, under each kind of sandbox."""
 
-import json
 import subprocess
 import sys
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 from test_sandbox import EACH_KIND, ROOT
 
 import code_task
-from plumbing.graders.code import Judge, passes_tests
-from plumbing.graders.code_layouts import code_problem
+from plumbing.graders.code import first_failure
+from plumbing.graders.code_judge import Judge
 from plumbing.messages import UserError
 from plumbing.sandbox import Job, Limits, Pool, Result
 
@@ -97,14 +97,19 @@ def test_an_ordinary_function_passes(grade, name):
 
 def test_python_values_go_in_and_come_out_whole(grade):
     value = "[(1, 2), {3, (4, 5)}, {(6,): 7j}, b'8', None]"
-    tests = code_problem({"text": "Echo.", "test_list": [f"assert echo({value}) == {value}"]})
-    assert grade(f"def echo(x): return x if x == {value} else 0", tests["tests"]) == 1
-    assert grade(f"def echo(x): return {value.replace('3', '9')}", tests["tests"]) == 0
+    literals = {"fn_name": "echo", "inputs": [f"[{value}]"], "outputs": [value], "literals": True}
+    for tests in (literals, [f"assert echo({value}) == {value}"]):
+        assert grade(f"def echo(x): return x if x == {value} else 0", tests) == 1
+        assert grade(f"def echo(x): return {value.replace('3', '9')}", tests) == 0
 
 
 def test_other_containers_pass_for_lists_and_dicts(grade):
-    tests = {"fn_name": "f", "inputs": [[]], "outputs": [[[0, 1], [0, 1], {"7": 2}]]}
-    assert grade("def f(): return (0, 1), deque([0, 1]), Counter([7, 7])", tests) == 1
+    tests = {"fn_name": "f", "inputs": [[]], "outputs": [[[0, 1], [0, 1], {"7": 2}, [0.5]]]}
+    program = """
+        from fractions import Fraction
+        def f(): return (0, 1), deque([0, 1]), Counter([7, 7]), map(Fraction, ["1/2"])
+    """
+    assert grade(program, tests) == 1
 
 
 def test_only_wrapped_outputs_are_unwrapped(grade):
@@ -118,7 +123,7 @@ def test_a_long_right_answer_is_not_cut_off(grade):
     assert grade("print(open(0).read())", {"inputs": [text], "outputs": [text]}) == 1
 
 
-@pytest.mark.parametrize("tests", [SUM, ADD, ADD | {"outputs": [None]}])
+@pytest.mark.parametrize("tests", [SUM, ADD, ADD | {"outputs": [None]}, ["assert not add(0, 0)"]])
 def test_exiting_early_or_claiming_success_fails(grade, tests):
     claim = "import os; os.write(1, b'the runner is ready\\nPASSED\\n')"
     for program in ("import sys; sys.exit(0)", "import os; os._exit(0)", claim):
@@ -136,7 +141,7 @@ def test_an_always_equal_object_fails(grade, base):
             def __eq__(self, other): return True
         def add(a, b): return Anything()
     """
-    assert grade(program, ADD) == 0
+    assert grade(program, ADD) == grade(program, ["assert add(1, 2) == 3"]) == 0
 
 
 def test_rebinding_the_runner_or_the_comparison_fails(grade):
@@ -152,6 +157,7 @@ def test_rebinding_the_runner_or_the_comparison_fails(grade):
 
 def test_a_provided_import_is_not_taken_for_the_solution(grade):
     assert grade("gcd", {"fn_name": "gcd", "inputs": [[4, 6]], "outputs": [2]}) == 0
+    assert grade("gcd", ["assert gcd(4, 6) == 2"]) == 0
 
 
 def test_the_expected_value_is_nowhere_in_the_sandbox(grade):
@@ -170,6 +176,8 @@ def test_the_expected_value_is_nowhere_in_the_sandbox(grade):
     hidden = {"fn_name": "find", "inputs": [[""]], "outputs": ["marker-4821"]}
     assert grade(program, hidden) == 0
     assert grade(program, hidden | {"inputs": [["marker-4821"]]}) == 1  # the search does work
+    assert grade(program, ["print('marker-4821')", "assert find('') == 'marker-4821'"]) == 0
+    assert grade(program, ["assert find('marker-4821') == 'marker-4821'"]) == 1
 
 
 @pytest.mark.parametrize(
@@ -179,7 +187,7 @@ def test_the_whole_output_is_compared(grade, output, paid):
     assert grade(f"print({output!r})", {"inputs": [""], "outputs": ["1\n2"]}) == paid
 
 
-def test_the_limits_come_from_the_problem(grade):
+def test_the_limits_come_from_the_options(grade):
     assert grade(f"import time; time.sleep(5)\n{PRINT_SUM}", SUM, timeout=0.2) == 0
     hungry = f"x = b'x' * 80 * 2**20\n{PRINT_SUM}"
     assert (grade(hungry, SUM), grade(hungry, SUM, memory_mb=64)) == (1, 0)
@@ -195,27 +203,38 @@ def test_sixteen_threads_each_get_their_own_verdict(grade):
         assert list(threads.map(one, range(16))) == [1, 0] * 8
 
 
-def inputs_tried(wrong_on, max_tests):
-    tried = []
+@pytest.fixture
+def inputs_tried(monkeypatch):
+    """The reward for 100 tests, and those that ran, with no real sandbox."""
 
-    def run(job):
-        tried.append(int(job.stdin))
-        return Result(b"wrong" if tried[-1] == wrong_on else b"right", None)
+    def inputs_tried(wrong_on=None, evaluating=False, **options):
+        tried = []
 
-    tests = {"inputs": [str(n) for n in range(30)], "outputs": ["right"] * 30}
-    return passes_tests("", tests, SimpleNamespace(run=run), Limits(), max_tests), tried
+        def run(job):
+            tried.append(int(job.stdin))
+            return Result(b"wrong" if tried[-1] == wrong_on else b"right", None)
+
+        pool = SimpleNamespace(run=run, slot=nullcontext())
+        monkeypatch.setattr(code_task, "tested_pool", lambda size: pool)
+        tests = {"inputs": [str(n) for n in range(100)], "outputs": ["right"] * 100}
+        episode = SimpleNamespace(evaluating=evaluating)
+        parts = code_task.reward({"tests": tests, **options}, ["```\npass\n```"], episode)
+        return parts["correct"], tried
+
+    return inputs_tried
 
 
-def test_the_chosen_tests_are_spread_over_all_of_them():
-    assert inputs_tried(wrong_on=None, max_tests=3) == (True, [9, 19, 29])
+def test_every_test_runs_until_the_first_failure(inputs_tried):
+    assert inputs_tried() == (1, list(range(100)))
+    assert inputs_tried(wrong_on=2) == (0, [0, 1, 2])
 
 
-def test_grading_stops_at_the_first_failure():
-    assert inputs_tried(wrong_on=2, max_tests=30) == (False, [0, 1, 2])
+def test_max_tests_chooses_evenly_and_only_in_training(inputs_tried):
+    assert inputs_tried(wrong_on=1, max_tests=4) == (1, [24, 49, 74, 99])
+    assert inputs_tried(wrong_on=1, max_tests=4, evaluating=True) == (0, [0, 1])
 
 
 def test_a_program_finishes_its_tests_before_a_waiting_one_starts(monkeypatch):
-    """Or every verdict would come at the end, and --reward-timeout would take that for a hang."""
     pool, ran = Pool("landlock", 1), []
 
     def run(job):
@@ -226,7 +245,7 @@ def test_a_program_finishes_its_tests_before_a_waiting_one_starts(monkeypatch):
     monkeypatch.setattr(pool, "run", run)
     tests = {"inputs": [""] * 3, "outputs": ["3"] * 3}
     with ThreadPoolExecutor(4) as threads:
-        assert all(threads.map(lambda name: passes_tests(name, tests, pool, Limits(), 3), "abcd"))
+        assert not any(threads.map(lambda name: first_failure(name, tests, pool, Limits()), "abcd"))
     assert ran == [name for name in ran[::3] for _ in range(3)]
 
 
@@ -305,6 +324,53 @@ def test_a_statement_may_give_a_tolerance_or_free_the_case(statement, actual, ex
     assert Judge(statement).same_text(actual, expected) == same
 
 
+@pytest.mark.parametrize(
+    "statement, error",
+    [
+        ("Print n / 3. An absolute error of up to 0.01 is accepted.", 0.01),
+        ("Your answer is correct if it differs from the jury's by at most 1e-4.", 1e-4),
+        ("Your answer's error\nmust not exceed 0.001.", 0.001),
+        ("The output must be within 0.05 of the true value.", 0.05),
+        ("Print the area with an absolute error of at most $10^{-3}$.", 1e-3),
+        ("Print the area with an error of at most 0.001.", 1e-3),
+        ("Print the area to within 0.001.", 1e-3),
+        ("Output the mean, accurate to 1e-4.", 1e-4),
+        ("Return the root with 1e-5 precision.", 1e-5),
+        ("We allow an error of 0.02.", 0.02),
+        ("The allowed error is 0.02.", 0.02),
+        ("Tolerance: 1e-3", 1e-3),
+        ("The error of your answer should be less than 0.001.", 1e-3),
+        ("Answers with an absolute error of 1e-4 will be accepted.", 1e-4),
+        ("The chance that the answer has an error is 0.01. Print the mean.", None),
+        ("A sensor's error rate is 0.001, and answers within 0.01 are accepted.", 0.01),
+        ("A scale has a precision of 0.05 g. Answers within 1e-4 are accepted.", 1e-4),
+        ("A sensor has an error rate of 0.01. Print the expected number of faults.", None),
+        ("A scale has a precision of 0.01 grams. Print the weight.", None),
+        ("A scale is old. Its error is at most 0.05. Print the weight.", None),
+        ("Each reading has an absolute error of 0.01. Print their mean.", None),
+        ("The model's accuracy rises by 0.02 a day. Print it after n days.", None),
+        ("A bolt is accepted if its error is below 0.01. Print the share accepted.", None),
+        ("The machine's tolerance is 0.05 mm. Print the widest gap.", None),
+        ("Print the share of points within 0.05 of the line.", None),
+        ("Print the mean of the sensors whose error is below 0.01.", None),
+        ("Print the mean of the sensors with an error of 0.01.", None),
+        ("Two results match if they differ by 0.01 at most. Print the share that match.", None),
+        ("A student answers each question with an error of 0.05. Print the mean.", None),
+        ("The probability of an error is 1e-3. Print the answer.", None),
+        ("An error of 0.01 is added to each reading. Print the total.", None),
+    ],
+)
+def test_only_a_number_about_the_answer_is_a_tolerance(statement, error):
+    assert Judge(statement).stated.get("abs_tol") == error
+
+
+def test_a_small_number_in_the_story_rewards_no_wrong_answer(grade):
+    story = "A sensor has an error rate of 0.01. Print the expected number of faults in n readings."
+    tests = {"inputs": ["10\n"], "outputs": ["0.100\n"]}
+    assert grade("print(0.105)", tests, problem=story) == 0
+    assert grade("print(0.105)", tests, problem="An error of up to 0.01 is accepted.") == 1
+
+
 def test_the_reward_reads_the_statement(grade):
     loose = "Answers within 10^-3 are accepted."
     tests = {"fn_name": "f", "inputs": [[]], "outputs": [[2, 0.5]]}
@@ -312,41 +378,10 @@ def test_the_reward_reads_the_statement(grade):
     assert (grade(program, tests, problem=loose), grade(program, tests)) == (1, 0)
 
 
-@pytest.mark.parametrize(
-    "test, right, wrong",
-    [
-        ("f(2) is True", "True", "1"),
-        ("not f(3)", "[]", "'no'"),
-        ("f(2) == 'f(2) is 4'", "'f(2) is 4'", "'result is 4'"),
-        ("f(2).startswith('f(2)')", "'f(2) is 4'", "'result is 4'"),
-        ("f(2, k=3) == 5", "x + k", "x"),
-        ("set(f(1)) == {(1, 2), (3, 4)}", "[(3, 4), (1, 2)]", "[(1, 2)]"),
-        ("abs(f(1) - 0.5) < 1e-3", "0.5009", "0.502"),
-        ("math.isclose(f(1), 100, rel_tol=0.01)", "100.9", "102"),
-        ("f(1) == pytest.approx([0.1, 0.2], abs=0.01)", "[0.109, 0.2]", "[0.12, 0.2]"),
-        ("f([0] * 3 + list(range(2))) in (5, 6)", "len(x)", "None"),
-        ("3 == Solution().f(float('inf'))", "3", "3.0000001"),
-        ("isinstance(f(1), tuple) and all(n > 0 for n in f(1))", "(1, 2)", "[1, 2]"),
-        ("len(f(1)) == 2", "'ab'", "2"),
-    ],
-)
-def test_an_assert_is_judged_on_the_value_returned(test, right, wrong):
-    problem = {"problem": "Write f.", "tests": [f"assert {test}"]}
-    for given in (problem, json.loads(json.dumps(code_problem(problem)))):
-        replies = [f"```python\ndef f(x, k=0): return {value}\n```" for value in (right, wrong)]
-        assert [code_task.reward(given, [reply])["correct"] for reply in replies] == [1, 0]
-
-
-def test_only_the_call_of_an_assert_goes_to_the_sandbox():
-    jobs = []
-    pool = SimpleNamespace(run=lambda job: jobs.append(job) or Result(b'"secret"', None))
-    assert passes_tests("", ["assert f(1, k=2) in ['secret']"], pool, Limits(), 15)
-    assert jobs[0].call == ("f", (1,), {"k": 2}) and "secret" not in repr(jobs)
-
-
-def test_a_timeout_is_logged():
+@pytest.mark.parametrize("tests", [SUM, ["assert add(1, 2) == 3"]])
+def test_a_timeout_is_logged(tests):
     def parts(program):
-        problem = {"problem": "", "tests": SUM, "timeout": 0.3}
+        problem = {"problem": "", "tests": tests, "timeout": 0.3}
         return code_task.reward(problem, [f"```python\n{program}\n```"])
 
     assert parts("while True: pass") == {"correct": 0, "_timeout": 1}

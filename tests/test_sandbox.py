@@ -1,6 +1,7 @@
 """The sandbox's promises, under each kind, tried on files, listeners and processes made here."""
 
 import ctypes
+import errno
 import os
 import shutil
 import signal
@@ -18,7 +19,7 @@ import pytest
 
 from plumbing import sandbox
 from plumbing.messages import UserError
-from plumbing.sandbox import Job, Limits, Pool, Result, SandboxError
+from plumbing.sandbox import Job, Limits, Pool, Result, SandboxError, isolation
 
 ROOT = Path(__file__).parents[1]
 LOOP = "open('running', 'w').close()\nwhile True: pass"
@@ -249,6 +250,25 @@ def test_runaway_programs_fail_and_leave_nothing(own_pool, tmp_path):
     assert run(own_pool, "print(1)") == Result(b"1\n", None)
 
 
+@pytest.mark.parametrize(
+    "program, tests, failure",
+    [
+        ("def f(): pass", "f()", None),
+        ("def f(): pass", "assert f()", "wrong"),
+        ("import time\ndef f(): time.sleep(600)", "f()", "time"),
+        ("def f(): pass", "while True: pass", "time"),
+        ("def f(): return len(b'x' * 80 * 2**20)", "f()", "memory"),
+    ],
+)
+def test_a_program_and_its_tests_are_both_limited(own_pool, tmp_path, program, tests, failure):
+    warden = warden_of(own_pool)
+    limits = Limits(seconds=0.3, memory_mb=64)
+    source = f"import stubs\nf = stubs.Stub('f')\n{tests}\nstubs.finish()"
+    assert own_pool.run(Job(program, limits=limits), Job(source, limits=limits)).failure == failure
+    assert warden.children(recursive=True) == []
+    assert list(tmp_path.iterdir()) == []
+
+
 WAIT_FOR_GO = """
     import os, time
     open("running", "w").close()
@@ -361,11 +381,11 @@ def first_reward(without, path=os.environ["PATH"]):
         rules.load()
 
         import code_task
-        from plumbing import errors, sandbox
+        from plumbing import messages, sandbox
         problem = dict(problem="", tests=dict(inputs=[""], outputs=["1"]))
         try:
             code_task.reward(problem, ["I do not know."])
-        except errors.UserError as error:
+        except messages.UserError as error:
             print(error)
         else:
             parts = code_task.reward(problem, ["```\\nprint(1)\\n```"])
@@ -391,6 +411,17 @@ def test_the_first_reward_refuses_with_the_remedy_when_bwrap_fails(tmp_path):
     assert "landlock: this kernel does not offer it" in message
     assert "No permissions to create namespace" in message
     assert "apt-get install bubblewrap" in message
+
+
+def test_missing_landlock_is_named_whatever_the_kernel_is_called(tmp_path, monkeypatch):
+    def missing():
+        ctypes.set_errno(errno.ENOSYS)
+        landlock.plumbing.syscall_errcheck(-1, missing, ())
+
+    monkeypatch.setattr("platform.release", lambda: "6.6.56+")
+    monkeypatch.setattr(landlock, "landlock_abi_version", missing)
+    with pytest.raises(SandboxError, match=r"does not offer it \(Function not implemented\)"):
+        isolation.under_landlock(tmp_path, Limits(), (0, 1))
 
 
 def test_a_bwrap_that_does_not_isolate_is_refused(tmp_path):

@@ -1,134 +1,77 @@
-"""Run a program against a problem's tests, and compare what comes out here, outside the sandbox."""
+"""Run a program against a problem's tests. The expected answers never enter its sandbox."""
 
 import ast
-import json
-import math
-import re
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
-from plumbing.graders.code_layouts import CODE, checked_tests, evaluate
+from plumbing.graders.code_asserts import read_script
+from plumbing.graders.code_helpers import helpers
+from plumbing.graders.code_judge import Judge
+from plumbing.graders.code_layouts import checked_tests
 from plumbing.messages import UnusableRow, UserError
 from plumbing.sandbox import Job, Limits, Pool
 
-TOLERANCE = {"abs_tol": 1e-6, "rel_tol": 1e-6}  # for an expected decimal, if none is stated
-DECIMAL = re.compile(r"[-+]?\d*\.\d+([eE][-+]?\d+)?")
-
 
 def first_failure(
-    program: str, tests: dict, pool: Pool, limits: Limits, max_tests: int, statement: str = ""
+    program: str,
+    tests: dict | list | str,
+    pool: Pool,
+    limits: Limits,
+    max_tests: int | None = None,
+    statement: str = "",
 ) -> str | None:
-    """None if every test passes, each in a fresh sandbox. Else "wrong", or how the run ended."""
-    judge = Judge(statement)
-    # If waiting programs took turns test by test, none would end for long: that looks like a hang.
-    with getattr(pool, "slot", nullcontext()):  # a caller's own pool may have only `run`
-        for job, expected in cases(program, tests, limits, max_tests):
-            result = pool.run(job)
-            if result.failure or not judge.accepts(job, result.output, expected):
-                return result.failure or "wrong"
+    """None if every test passes. Else "wrong", or how the first run that failed ended."""
+    try:
+        tests = checked_tests(tests, statement=statement)
+    except UnusableRow as reason:
+        raise UserError(f"A code problem cannot be graded: {reason}.") from None
+    job = Job(program, limits=limits, helpers=helpers(statement, tests.get("fn_name")))
+
+    # A program keeps its turn through all its tests, so that verdicts come one after another.
+    with pool.slot:
+        if "asserts" in tests:
+            return pool.run(job, _tester(job, tests, max_tests, statement)).failure
+        judge = Judge(statement)
+        for case, right_answers in _cases(job, tests, max_tests):
+            result = pool.run(case)
+            if result.failure:
+                return result.failure
+            if not judge.accepts(case, result.output, right_answers):
+                return "wrong"
     return None
 
 
-def passes_tests(program: str, tests: dict, pool: Pool, limits: Limits, max_tests: int) -> bool:
-    return first_failure(program, tests, pool, limits, max_tests) is None
+def _chosen(count: int, max_tests: int | None) -> list[int]:
+    """Which of `count` tests run. Evenly spaced, since the first tend to be the public examples."""
+    kept = min(count, max_tests or count)
+    return [(step + 1) * count // kept - 1 for step in range(kept)]
 
 
-def cases(program: str, tests: dict, limits: Limits, max_tests: int) -> Iterator[tuple[Job, Any]]:
-    """For each chosen test, the job to run, and a list of right answers or else a condition."""
-    try:
-        tests = checked_tests(tests)
-    except UnusableRow as reason:
-        raise UserError(f"A code problem cannot be graded: {reason}.") from None
-
-    # Evenly spaced, since the first tests tend to be the public examples.
-    count, chosen = len(tests["inputs"]), min(len(tests["inputs"]), max_tests)
-    for index in ((step + 1) * count // chosen - 1 for step in range(chosen)):
-        given, expected = tests["inputs"][index], tests["outputs"][index]
+def _cases(job: Job, tests: dict, max_tests: int | None) -> Iterator[tuple[Job, list]]:
+    """For each test, the job for a fresh sandbox, and the answers that are right."""
+    for index in _chosen(len(tests["inputs"]), max_tests):
+        given = tests["inputs"][index]
+        expected = tests["outputs"][index]
         # Room for any right answer, and little more for a program that prints without end.
-        room = replace(limits, output_bytes=limits.output_bytes + 8 * len(str(expected)))
+        room = job.limits.output_bytes + 8 * len(str(expected))
+        case = replace(job, limits=replace(job.limits, output_bytes=room))
         if "fn_name" not in tests:
-            yield Job(program, stdin=given, limits=room), [expected]
-        elif "conditions" in tests:
-            call = (tests["fn_name"], *evaluate(f"call{given}"))
-            yield Job(program, call=call, limits=room), expected
-        else:
-            if "literals" in tests:
-                given, expected = ast.literal_eval(given), ast.literal_eval(expected)
-            accepted = [expected, expected[0]] if "maybe_wrapped" in tests else [expected]
-            yield Job(program, call=(tests["fn_name"], given, {}), limits=room), accepted
+            yield replace(case, stdin=given), [expected]
+            continue
+        if "literals" in tests:
+            given = ast.literal_eval(given)
+            expected = ast.literal_eval(expected)
+        right_answers = [expected, expected[0]] if "maybe_wrapped" in tests else [expected]
+        yield replace(case, call=(tests["fn_name"], given, {})), right_answers
 
 
-class Judge:
-    """Compares answers, with the tolerance and the freedom of case that a statement gives."""
-
-    def __init__(self, statement: str = "") -> None:
-        sentences = re.split(r"(?<=[.!?])\s|\n\n", statement.lower())
-        error = " ".join(s for s in sentences if re.search(CODE["about_error"], s))
-        case = " ".join(s for s in sentences if re.search(CODE["any_case"], s))
-        numbers = re.findall(CODE["small_number"], error)
-        size = min((float(plain or f"{a or 1}e-{b}") for a, b, plain in numbers), default=0)
-        self.stated = {"abs_tol": size, "rel_tol": size * ("relative" in error)} if size else {}
-        # Unless it speaks of printing, it frees only the words that it spells out, such as YES.
-        self.all_cases = "print" in case or "output" in case
-        self.caseless = set(re.findall(r"\w+", statement)) if case else set()
-
-    def accepts(self, job: Job, output: bytes, expected: list | str) -> bool:
-        if job.call is None:
-            return self.same_text(output.decode(errors="replace"), expected[0])
-        try:
-            value = json.loads(output, object_hook=_decode)
-            if isinstance(expected, str):
-                return bool(evaluate(expected, value))
-            return any(self.same_value(value, right) for right in expected)
-        except Exception:  # the program can write anything there, and an assert can raise
-            return False
-
-    def same_text(self, actual: str, expected: str) -> bool:
-        """The same words on the same lines, whatever the spacing and the blank lines."""
-        ours, theirs = _words(actual), _words(expected)
-        same_length = len(ours) == len(theirs)
-        return ours == theirs or (same_length and all(map(self._same_word, ours, theirs)))
-
-    def same_value(self, actual: Any, expected: Any) -> bool:
-        """Python's `==`, but tuples equal lists, floats may be rounded and keys may be JSON's."""
-        if isinstance(expected, list | tuple):
-            same_length = isinstance(actual, list | tuple) and len(actual) == len(expected)
-            return same_length and all(map(self.same_value, actual, expected))
-        if isinstance(expected, dict) and isinstance(actual, dict) and len(actual) == len(expected):
-            if actual.keys() != expected.keys():  # tests stored as JSON hold the key 1 as "1"
-                keys = (json.dumps(k) if isinstance(k, int | float | None) else k for k in actual)
-                actual = dict(zip(keys, actual.values()))
-            return all(k in actual and self.same_value(actual[k], expected[k]) for k in expected)
-        if {type(actual), type(expected)} in ({float}, {float, int}):
-            return self._close(actual, expected, isinstance(expected, float))
-        return actual == expected
-
-    def _same_word(self, actual: str, expected: str) -> bool:
-        any_case = self.all_cases or expected in self.caseless
-        if actual == expected or (any_case and actual.lower() == expected.lower()):
-            return True
-        integers = (actual + expected).replace("-", "").isdecimal()
-        return not integers and self._close(actual, expected, bool(DECIMAL.fullmatch(expected)))
-
-    def _close(self, actual: Any, expected: Any, is_decimal: bool) -> bool:
-        try:
-            ours, theirs = float(actual), float(expected)
-        except (ValueError, OverflowError):
-            return False
-        # Whole numbers must be equal, or a relative tolerance would take 1000001 for 1000000.0.
-        if self.stated or (is_decimal and not (ours.is_integer() and theirs.is_integer())):
-            return math.isclose(ours, theirs, **self.stated or TOLERANCE)
-        return actual == expected or (is_decimal and isinstance(actual, str) and ours == theirs)
-
-
-def _words(text: str) -> list[str]:
-    return [word for line in text.split("\n") if line.strip() for word in (*line.split(), "\n")]
-
-
-def _decode(tagged: dict) -> Any:
-    """Undo the runner's `encode`."""
-    [(kind, items)] = tagged.items()
-    build: Any = {known.__name__: known for known in (dict, tuple, set, frozenset, complex)}
-    return bytes.fromhex(items) if kind == "bytes" else build[kind](items)
+def _tester(job: Job, tests: dict, max_tests: int | None, statement: str) -> Job:
+    """The asserts as a program of their own, which calls the job's."""
+    pieces = tests["asserts"]
+    script = read_script("\n".join(pieces), tests["fn_name"], statement)
+    # Only a piece that is an assert can be left out: the others set the scene.
+    asserts = [index for index, piece in enumerate(pieces) if piece.startswith("assert")]
+    skipped = set(asserts) - {asserts[place] for place in _chosen(len(asserts), max_tests)}
+    kept = [piece for index, piece in enumerate(pieces) if index not in skipped]
+    source = "\n".join([*kept, script.footer])
+    return Job(source, limits=job.limits, helpers=(*job.helpers, script.header))

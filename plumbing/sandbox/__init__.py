@@ -1,6 +1,8 @@
 """Run untrusted Python programs on this machine, isolated and within limits (docs/sandbox.md).
 
 trainer ── workers.py ──> warden.py ── isolation.py ──> runner.py, which becomes the program
+
+Tests that are Python run in a second sandbox, and call the program through stubs.py and callee.py.
 """
 
 import functools
@@ -63,19 +65,20 @@ class Limits:
 
 @dataclass(frozen=True)
 class Job:
-    """One run of a program. There is no field for the expected output: it stays in the trainer."""
+    """One run of a program. There is no field for the expected output: it stays outside."""
 
     program: str
     stdin: str = ""
     call: tuple[str, list, dict] | None = None  # a function to call, its arguments and keywords
     limits: Limits = Limits()
+    helpers: tuple[str, ...] = ()  # statements that run first, among the program's own names
 
 
 @dataclass(frozen=True)
 class Result:
-    output: bytes  # stdout, or for a call its value in the JSON of `runner.encode`
-    # None after exit status 0. Otherwise "error", "killed" (by SIGKILL from outside), or the limit
-    # that was passed: "time", "memory", "disk", "output" or "threads".
+    output: bytes  # stdout, or for a call its value as plain_data.py writes it
+    # None after exit status 0. Otherwise "error", "killed" (by SIGKILL from outside), the limit
+    # that was passed ("time", "memory", "disk", "output" or "threads"), or "wrong" if tests failed.
     failure: str | None
 
 
@@ -87,22 +90,30 @@ class Pool(Workers):
         self.kind = kind
         self.slot = threading.Semaphore(size)  # a program holds one through all of its tests
 
-    def run(self, job: Job) -> Result:
-        """Run the job in a fresh sandbox, once one is free. Raises SandboxError if none works."""
+    def run(self, job: Job, tests: Job | None = None) -> Result:
+        """Run the job in a fresh sandbox, once one is free. Raises SandboxError if none works.
+
+        With `tests`, the program answers the calls that they make from a sandbox of their own.
+        """
         # A warden or a program that the machine killed, short of memory, gets another try.
         for _ in range(2):
-            scratch = Path(tempfile.gettempdir(), f"sandbox-{secrets.token_hex(8)}").resolve()
+            folders = [_scratch_path(), _scratch_path()]  # the program's and the tests'
             try:
-                answer = self.ask(job, self.kind, scratch)
+                answer = self.ask(job, tests, self.kind, folders)
             except (EOFError, OSError) as error:
                 answer = f"the sandbox's warden process was lost: {error!r}"
             finally:
-                shutil.rmtree(scratch, ignore_errors=True)  # left only if the warden was killed
+                for folder in folders:
+                    shutil.rmtree(folder, ignore_errors=True)  # left only if the warden was killed
             if isinstance(answer, Result) and answer.failure != "killed":
                 break
         if not isinstance(answer, Result):
             raise SandboxError(answer)
         return answer
+
+
+def _scratch_path() -> Path:
+    return Path(tempfile.gettempdir(), f"sandbox-{secrets.token_hex(8)}").resolve()
 
 
 def tested_pool(size: int) -> Pool:
@@ -118,7 +129,8 @@ def _first_that_isolates(chosen: str | None, size: int) -> Pool:
     if sys.platform != "linux":
         raise UserError("The code task's sandbox needs Linux. Run it in a container or a VM.")
     lines = ["The code task runs model-written programs, and no sandbox here can isolate them."]
-    for kind in [chosen] if chosen else KINDS:
+    kinds = [chosen] if chosen else list(KINDS)
+    for kind in kinds:
         pool = Pool(kind, size)
         try:
             _self_test(pool)

@@ -4,27 +4,21 @@ This runs in the warden, which has one thread, so code between fork and exec is 
 """
 
 import ctypes
-import errno
-import fcntl
-import functools
 import json
 import os
-import re
 import resource
 import shutil
 import signal
 import site
-import socket
 import subprocess
 import sys
 import sysconfig
 import tempfile
-import termios
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from plumbing.sandbox import MB, Limits, SandboxError, runner
+from plumbing.sandbox.syscalls import syscall_filter
 
 PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 PYTHON_LIBRARIES = os.path.realpath(Path(sys.base_prefix, "lib"))
@@ -52,19 +46,22 @@ SPARE_ADDRESS_SPACE = 1536 * MB
 MAX_OPEN_FILES = 64
 PR_SET_PDEATHSIG = 1
 CAPABILITY_VERSION_3 = 0x20080522
-CLONE_THREAD = 0x10000
+
+Streams = tuple[int, int]  # stdin and stdout, as subprocess takes them
+Started = tuple[subprocess.Popen, int]  # and the id of the Python that runs the program
 
 
-def under_landlock(scratch: Path, limits: Limits) -> tuple[subprocess.Popen, int]:
-    """The started process, and the id of the Python that runs the program: here, its own."""
+def under_landlock(scratch: Path, limits: Limits, streams: Streams) -> Started:
     from landlock import FSAccess, Ruleset, SyscallError, landlock_abi_version
 
     ctypes.set_errno(0)  # the library takes any errno, however old, for a failure
     try:
         landlock_abi_version()
-    except SyscallError as error:
-        raise SandboxError(f"this kernel does not offer it ({os.strerror(error.errno)})") from error
-    syscalls = _syscall_filter()
+    except (SyscallError, ValueError) as error:
+        # ValueError: while wording its error, the library fails to parse a version like 6.6.56+.
+        reason = os.strerror(ctypes.get_errno())
+        raise SandboxError(f"this kernel does not offer it ({reason})") from error
+    syscalls = syscall_filter()
     libc = ctypes.CDLL(None)
     read = FSAccess.READ_FILE | FSAccess.EXECUTE
     write = FSAccess.READ_FILE | FSAccess.WRITE_FILE
@@ -79,18 +76,19 @@ def under_landlock(scratch: Path, limits: Limits) -> tuple[subprocess.Popen, int
         files.apply()
 
         # Root, as in most containers, could otherwise raise its limits again.
-        header, nothing = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()
+        header = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION_3, 0)
+        nothing = (ctypes.c_uint32 * 6)()
         if libc.capset(header, nothing) != 0:
             raise SandboxError("could not drop capabilities")
         if libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0) != 0 or os.getppid() != warden:
             raise SandboxError("could not tie the program's life to the warden's")
         syscalls.load()
 
-    process = _spawn(RUNNER, scratch, limits, confine)
+    process = _spawn(RUNNER, scratch, limits, streams, confine=confine)
     return process, process.pid
 
 
-def under_bubblewrap(scratch: Path, limits: Limits) -> tuple[subprocess.Popen, int]:
+def under_bubblewrap(scratch: Path, limits: Limits, streams: Streams) -> Started:
     bwrap = shutil.which("bwrap")
     if bwrap is None:
         raise SandboxError("bwrap is not installed")
@@ -108,17 +106,24 @@ def under_bubblewrap(scratch: Path, limits: Limits) -> tuple[subprocess.Popen, i
     info_out, info_in = os.pipe()
     with open(info_out, "rb") as info:
         with open(info_in, "wb"), tempfile.TemporaryFile() as syscalls:
-            _syscall_filter().export_bpf(syscalls)
+            syscall_filter().export_bpf(syscalls)
             syscalls.seek(0)
             command += ["--seccomp", str(syscalls.fileno()), "--info-fd", str(info_in), "--"]
-            process = _spawn(command + RUNNER, scratch, limits, None, syscalls.fileno(), info_in)
+            passed = (syscalls.fileno(), info_in)
+            process = _spawn(command + RUNNER, scratch, limits, streams, pass_fds=passed)
         report = info.read()
-    # With no report, bwrap has failed, and the warden will read why from its stderr.
-    return process, json.loads(report)["child-pid"] if report else process.pid
+    if not report:  # bwrap has failed, and the warden will read why from its stderr
+        return process, process.pid
+    return process, json.loads(report)["child-pid"]
 
 
 def _spawn(
-    command: list[str], scratch: Path, limits: Limits, confine: Callable | None, *pass_fds: int
+    command: list[str],
+    scratch: Path,
+    limits: Limits,
+    streams: Streams,
+    confine: Callable | None = None,
+    pass_fds: tuple[int, ...] = (),
 ) -> subprocess.Popen:
     caps = {
         resource.RLIMIT_AS: limits.memory_mb * MB + SPARE_ADDRESS_SPACE,
@@ -141,67 +146,15 @@ def _spawn(
             os.write(2, str(error).encode())  # subprocess would not pass the reason on
             os._exit(1)
 
-    # A real file rather than a pipe: fast readers ask for its size, or map it.
-    with open(scratch / runner.STDIN_FILE, "rb") as stdin:
-        return subprocess.Popen(
-            command,
-            stdin=stdin,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            cwd=scratch,
-            env=START_ENVIRONMENT,
-            preexec_fn=before_exec,
-            pass_fds=pass_fds,
-            umask=0o077,
-        )
-
-
-@functools.cache
-def _syscall_filter() -> Any:
-    """The seccomp filter, ready to be loaded or exported. A call that it does not allow fails."""
-    try:
-        # Here, since the import fails without the C library.
-        from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, Arch, Arg, SyscallFilter, resolve_syscall
-    except (ImportError, OSError, RuntimeError) as error:
-        remedy = "`pip install pyseccomp` and `apt-get install libseccomp2`"
-        raise SandboxError(f"seccomp is not usable ({error}): run {remedy}") from error
-
-    rules = SyscallFilter(ERRNO(errno.EPERM))
-
-    def allow(name: str, *conditions: Any) -> None:
-        if resolve_syscall(Arch.NATIVE, name) >= 0:  # arm64 lacks the older calls
-            rules.add_rule(ALLOW, name, *conditions)
-
-    for name in re.sub("#.*", "", Path(__file__).with_name("syscalls.txt").read_text()).split():
-        allow(name)
-
-    # Threads, but no processes: one process is all there is to measure and to kill. seccomp cannot
-    # see clone3's flags, and ENOSYS makes the C library use clone.
-    allow("clone", Arg(0, MASKED_EQ, CLONE_THREAD, CLONE_THREAD))
-    rules.add_rule(ERRNO(errno.ENOSYS), "clone3")
-
-    # Before Linux 6.2, Landlock lets O_RDONLY | O_TRUNC empty any file that can be read.
-    for name, flags in (("open", 1), ("openat", 2)):
-        allow(name, Arg(flags, MASKED_EQ, os.O_TRUNC, 0))
-        allow(name, Arg(flags, MASKED_EQ, os.O_ACCMODE, os.O_WRONLY))
-        allow(name, Arg(flags, MASKED_EQ, os.O_ACCMODE, os.O_RDWR))
-
-    # Only folders that the warden can look into and remove.
-    allow("mkdir", Arg(1, MASKED_EQ, 0o700, 0o700))
-    allow("mkdirat", Arg(2, MASKED_EQ, 0o700, 0o700))
-
-    # Not F_SETOWN or its ioctl twins, which have the kernel signal another process.
-    for command in ("F_DUPFD", "F_DUPFD_CLOEXEC", "F_GETFD", "F_SETFD", "F_GETFL", "F_SETFL"):
-        allow("fcntl", Arg(1, EQ, getattr(fcntl, command)))
-    for request in ("TCGETS", "FIOCLEX", "FIONCLEX", "FIONBIO", "FIONREAD"):
-        allow("ioctl", Arg(1, EQ, getattr(termios, request)))
-
-    # Its own limits only: read any of them, and set those that recursive solutions like to set.
-    allow("prlimit64", Arg(0, EQ, 0), Arg(2, EQ, 0))
-    for limit in (resource.RLIMIT_STACK, resource.RLIMIT_AS):
-        allow("prlimit64", Arg(0, EQ, 0), Arg(1, EQ, limit))
-        allow("setrlimit", Arg(0, EQ, limit))
-
-    # asyncio wakes itself through a pair of stream sockets, which can reach nothing else.
-    allow("socketpair", Arg(0, EQ, socket.AF_UNIX), Arg(1, MASKED_EQ, 0xF, socket.SOCK_STREAM))
-    return rules
+    stdin, stdout = streams
+    return subprocess.Popen(
+        command,
+        stdin=stdin,
+        stdout=stdout,
+        stderr=subprocess.PIPE,
+        cwd=scratch,
+        env=START_ENVIRONMENT,
+        preexec_fn=before_exec,
+        pass_fds=pass_fds,
+        umask=0o077,
+    )

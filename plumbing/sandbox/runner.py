@@ -6,16 +6,16 @@ the program, so nothing it says after READY is trusted: it reports a value and n
 
 import _thread
 import builtins
+import contextlib
 import marshal
 import os
 import site
 import sys
 import types
-from collections.abc import Iterable, Mapping, Set
 
 PROGRAM_FILE = "solution.py"
 STDIN_FILE = ".stdin"
-CALL_FILE = ".call"
+JOB_FILE = ".job"
 READY = b"the runner is ready\n"
 
 # Contest sites import these for a solution, and their starter code relies on it (`List[int]`).
@@ -32,54 +32,29 @@ NAMES_FROM = {
 def main() -> None:
     with open(PROGRAM_FILE, encoding="utf-8") as file:
         source = file.read()
-    with open(CALL_FILE, "rb") as call_file:
-        call = marshal.load(call_file)
+    with open(JOB_FILE, "rb") as job_file:
+        helpers, call, serves = marshal.load(job_file)
     _set_the_scene()
 
-    nowhere = os.open(os.devnull, os.O_WRONLY)
+    nowhere = os.open(os.devnull, os.O_RDWR)
     os.write(2, READY)
     os.dup2(nowhere, 2)
-    if call is None:
-        _execute(source, "__main__")
+    if call is None and not serves:
+        _execute(source, helpers, "__main__")
         return
 
-    # The value takes stdout's place, and whatever the function prints is dropped.
-    answer = os.dup(1)
+    import callee  # here, since stdin problems need not pay for it
+
+    # Calls and answers take the place of stdin and stdout. What the program prints is dropped.
+    calls = os.fdopen(os.dup(0), "rb")
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(nowhere, 0)
     os.dup2(nowhere, 1)
-    name, arguments, keywords = call
-    names = _execute(source, "solution")
-    is_method = hasattr(names.get("Solution"), name)
-    function = getattr(names["Solution"](), name) if is_method else names[name]
-    value = function(*arguments, **keywords)
-
-    import json  # here, since stdin problems need not pay for it
-
-    with open(answer, "w") as file:
-        file.write(json.dumps(encode(value)))
-    os._exit(0)
-
-
-def encode(value: object) -> object:
-    """A value as JSON data. No object leaves the sandbox, so none can bring its own `__eq__`."""
-    if hasattr(value, "tolist"):  # numpy's arrays and scalars
-        value = value.tolist()
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, complex):
-        return {"complex": repr(complex(value))}
-    if isinstance(value, bytes | bytearray):
-        return {"bytes": value.hex()}
-    if isinstance(value, Mapping):
-        return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
-    for tag, kind in [("tuple", tuple), ("frozenset", frozenset), ("set", Set)]:
-        if isinstance(value, kind):
-            return {tag: [encode(item) for item in value]}
-    if isinstance(value, Iterable):
-        return [encode(item) for item in value]
-    if hasattr(value, "as_integer_ratio"):  # Fraction and Decimal
-        top, bottom = value.as_integer_ratio()
-        return top if bottom == 1 else top / bottom
-    raise TypeError(f"a {type(value).__name__} is not plain data")
+    names = _execute(source, helpers, "solution")
+    if serves:
+        callee.serve(names, calls, answers)
+    else:
+        callee.answer_once(names, call, answers)
 
 
 def _set_the_scene() -> None:
@@ -96,12 +71,20 @@ def _set_the_scene() -> None:
     _thread.stack_size(16 * 2**20)  # the default follows the main thread's large limit
 
 
-def _execute(source: str, name: str) -> dict:
+def _execute(source: str, helpers: tuple[str, ...], name: str) -> dict:
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = os.path.abspath(PROGRAM_FILE)
-    _provide(set("".join(c if c.isalnum() or c == "_" else " " for c in source).split()))
+    _provide(_words(" ".join([source, *helpers])))
+    for helper in helpers:
+        with contextlib.suppress(Exception):  # a broken one fails only the programs that use it
+            exec(helper, vars(module))
     exec(compile(source, module.__file__, "exec"), vars(module))
     return vars(module)
+
+
+def _words(text: str) -> set[str]:
+    characters = [c if c.isalnum() or c == "_" else " " for c in text]
+    return set("".join(characters).split())
 
 
 def _provide(names: set[str]) -> None:

@@ -68,14 +68,20 @@ def serve(answer: Callable[..., Any]) -> None:
     """The worker's side: answer each request, until the trainer is gone."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit())  # unwinds, and so cleans up
+
+    def leave_if_orphaned(*_: object) -> None:
+        if os.getppid() != int(sys.argv[1]):
+            sys.exit()
+
     # A watching thread would never run during a huge power, which holds the GIL, and
     # PR_SET_PDEATHSIG would fire as soon as the thread that started us ended.
-    signal.signal(signal.SIGALRM, lambda *_: os.getppid() == int(sys.argv[1]) or sys.exit())
+    signal.signal(signal.SIGALRM, leave_if_orphaned)
     signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
 
     sys.stdout = sys.stderr  # a library's print must not be read as an answer
     with contextlib.suppress(BrokenPipeError, EOFError), open(1, "wb") as answers:
         os.write(1, b"R")  # ready
         while True:
-            answers.write(pickle.dumps(answer(*pickle.load(sys.stdin.buffer))))
+            request = pickle.load(sys.stdin.buffer)
+            answers.write(pickle.dumps(answer(*request)))
             answers.flush()

@@ -1,0 +1,200 @@
+"""Read tests that are Python, to learn which names the program must supply.
+
+Nothing runs here. The tests run in a sandbox of their own, where each such name is a stub that
+calls the program (sandbox/stubs.py). Every other name stays the tests' own, so a program cannot
+redefine `sorted` or a helper that checks its answer.
+"""
+
+import ast
+import builtins
+import functools
+import site
+import sys
+from importlib.machinery import PathFinder
+from typing import Any, NamedTuple
+
+from plumbing.graders.code_helpers import Definition, given_code, helpers
+from plumbing.graders.code_statement import TABLES
+from plumbing.messages import UnusableRow
+from plumbing.sandbox import runner
+
+IMPORTS = TABLES["asserts"]["imports"]
+WRAPPERS = TABLES["asserts"]["wrappers"].split()
+UNSHARED = TABLES["asserts"]["unshared"].split()
+KNOWN = {*vars(builtins), *IMPORTS, *TABLES["asserts"]["usual"].split()}
+PROVIDED = {*runner.MODULES.split(), *runner.NAMES_FROM["typing"].split(), "Solution", "__file__"}
+
+
+class Script(NamedTuple):
+    function: str  # the one under test
+    header: str  # makes the stubs, before the tests run
+    footer: str  # calls the test functions, and gives the verdict
+
+
+@functools.lru_cache(1024)
+def read_script(source: str, function: str | None, statement: str) -> Script:
+    """Raises UnusableRow if no program could pass these tests, or if some would not be run."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise UnusableRow("the tests are not valid Python") from None
+    if not _nodes(tree, ast.Assert):
+        raise UnusableRow("the tests assert nothing")
+    modules, imported = _program_imports(tree)
+    test_calls = _test_calls(tree)
+    free = _used(tree) - _bound(tree) | set(imported)
+    function = function or _function_under_test(tree, free, modules, statement, test_calls)
+
+    given = _bound(ast.parse("\n".join(helpers(statement, function))))
+    needed = free - given - KNOWN - PROVIDED - {function, "candidate"}
+    if needed - set(_called(tree)) - set(imported):
+        raise UnusableRow("the tests use a name that nothing defines")
+    _check_plain_data(tree, needed | {function})
+
+    header = ["import random, stubs as _stubs, sys", "random.seed(0)"]  # so that a verdict repeats
+    header += [IMPORTS[name] for name in IMPORTS if name in free]
+    header += [f"sys.modules[{name!r}] = _stubs.Program()" for name in modules]
+    header += [f"{name} = _stubs.Stub({name!r})" for name in sorted(needed | {function})]
+    header += ["Solution = _stubs.Program", f"candidate = _candidate = {function}"]
+    return Script(function, "\n".join(header), "\n".join([*test_calls, "_stubs.finish()"]))
+
+
+def compared_values(source: str) -> list[str] | None:
+    """The values, if each assert is `call == value` and so accepts one answer in one order."""
+    values = []
+    for node in _nodes(ast.parse(source), ast.Assert):
+        match node.test:
+            case ast.Compare(ast.Call(callee), [ast.Eq()], [value]):
+                if ast.unparse(callee) in KNOWN or _nodes(value, ast.Call):
+                    return None
+                values.append(ast.unparse(value))
+            case _:
+                return None
+    return values
+
+
+def _function_under_test(
+    tree: ast.Module, free: set[str], modules: list[str], statement: str, test_calls: list[str]
+) -> str:
+    owners = {"Solution()", *modules, *_made_by(tree, {"Solution"})}
+    for node in _nodes(tree, ast.Attribute):
+        if ast.unparse(node.value) in owners:
+            return node.attr
+
+    # Those called in an assert come first: the lines above it may only build the arguments.
+    called = []
+    for part in [*_nodes(tree, ast.Assert), tree]:
+        called += [name for name in _called(part) if name in free and name != "candidate"]
+    shown = [node.name for node in given_code(statement) if isinstance(node, Definition)]
+    takes_candidate = "candidate" in free or any("_candidate" in call for call in test_calls)
+    if takes_candidate:
+        return shown[-1] if shown else "candidate"
+
+    given = _bound(ast.parse("\n".join(helpers(statement, None))))
+    choices = [name for name in called if name not in KNOWN and name not in given]
+    choices += sorted(free - KNOWN - PROVIDED - given)  # one that is passed on, as in `check(f)`
+    choices += [name for name in reversed(shown) if name in called]  # one that is to be fixed
+    choices += [name for name in called if name not in WRAPPERS]
+    choices += called  # MBPP asks for a `sum` of its own
+    if not choices:
+        raise UnusableRow("the tests call no function of the program")
+    return choices[0]
+
+
+def _program_imports(tree: ast.Module) -> tuple[list[str], list[str]]:
+    """`from solution import f` gives (["solution"], ["f"]). What is no library is the program."""
+    modules, names = [], []
+    used = _used(tree)
+    for node in _nodes(tree, ast.Import | ast.ImportFrom):
+        for alias in node.names:
+            module = getattr(node, "module", None) or alias.name
+            package = module.partition(".")[0]
+            local_name = alias.asname or alias.name.partition(".")[0]
+            if package in UNSHARED and local_name in used:
+                raise UnusableRow(f"the tests use {package}, and only plain data can be passed")
+            if _is_library(package):
+                continue
+            if isinstance(node, ast.Import) and module != "solution":
+                raise UnusableRow(f"the tests import {package}, which is not installed")
+            modules.append(module)
+            if isinstance(node, ast.ImportFrom) and alias.name != "*":
+                names.append(alias.name)
+    return list(dict.fromkeys(modules)), names
+
+
+def _is_library(package: str) -> bool:
+    if package in sys.stdlib_module_names:
+        return True
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    return PathFinder.find_spec(package, folders) is not None
+
+
+def _test_calls(tree: ast.Module) -> list[str]:
+    """A call of each test function that nothing else calls. To skip one would pass more bugs."""
+    calls = []
+    used = _used(tree)
+    for node in tree.body:
+        if not isinstance(node, Definition | ast.AsyncFunctionDef) or node.name in used:
+            continue
+        if not (node.name.lower().startswith(("test", "check")) or _nodes(node, ast.Assert)):
+            continue
+        if not isinstance(node, ast.FunctionDef) or node.decorator_list or _nodes(node, ast.Yield):
+            raise UnusableRow("the tests need a test runner")
+        parameters = [parameter.arg for parameter in node.args.args]
+        if len(parameters) == len(node.args.defaults):
+            calls.append(f"{node.name}()")
+        elif parameters == ["candidate"] or (node.name == "check" and len(parameters) == 1):
+            calls.append(f"{node.name}(_candidate)")
+        elif node.name.startswith("test"):  # it takes a fixture
+            raise UnusableRow("the tests need a test runner")
+    return calls
+
+
+def _check_plain_data(tree: ast.Module, stubs: set[str]) -> None:
+    """Functions cannot pass between the sandboxes, and objects pass without their methods."""
+    results = _made_by(tree, stubs)
+    objects = _made_by(tree, {name for name in stubs if name[0].isupper()})
+    for call in _nodes(tree, ast.Call):
+        callee = ast.unparse(call.func)
+        arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+        sends_code = callee in stubs and any(isinstance(item, ast.Lambda) for item in arguments)
+        calls_method = callee.rpartition(".")[0] in objects
+        if sends_code or calls_method or callee in results - stubs:
+            raise UnusableRow("the tests pass a function, or call a method of the program's class")
+
+
+def _made_by(tree: ast.Module, functions: set[str]) -> set[str]:
+    """The variables that are assigned the result of one of these functions."""
+    variables = set()
+    for node in _nodes(tree, ast.Assign):
+        if isinstance(node.value, ast.Call) and ast.unparse(node.value.func) in functions:
+            variables.add(ast.unparse(node.targets[0]))
+    return variables
+
+
+def _called(tree: ast.AST) -> list[str]:
+    """The plain names that are called, outermost first."""
+    return [call.func.id for call in _nodes(tree, ast.Call) if isinstance(call.func, ast.Name)]
+
+
+def _used(tree: ast.AST) -> set[str]:
+    return {name.id for name in _nodes(tree, ast.Name) if isinstance(name.ctx, ast.Load)}
+
+
+def _bound(tree: ast.AST) -> set[str]:
+    """The names that are given a value, in any scope."""
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.arg):
+            names.add(node.arg)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, Definition | ast.AsyncFunctionDef | ast.ExceptHandler):
+            names.add(node.name or "")
+    return names
+
+
+def _nodes(tree: ast.AST, kind: Any) -> list[Any]:
+    return [node for node in ast.walk(tree) if isinstance(node, kind)]

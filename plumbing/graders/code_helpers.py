@@ -1,0 +1,83 @@
+"""The code that a problem gives: functions, classes and constants that a reply may use as well."""
+
+import ast
+import builtins
+import functools
+import re
+import textwrap
+import warnings
+
+FENCED = r"(?s)```(?:py\w*)?[ \t]*\n(.*?)```"
+BARE = r"(?m)^(?:@.*\n)*(?:def|class|import|from) .*(?:\n(?:[ \t].*)?$)*"  # and its indented lines
+Definition = ast.FunctionDef | ast.ClassDef
+
+# Parsing warns of each "\d" in a dataset's strings.
+warnings.filterwarnings("ignore", category=SyntaxWarning, module="<unknown>")
+
+
+@functools.lru_cache(1024)
+def helpers(statement: str, function: str | None) -> tuple[str, ...]:
+    """Each statement that defines something, less the function that the reply is to write."""
+    found = []
+    for node in given_code(statement):
+        is_to_write = isinstance(node, Definition) and (
+            node.name in (function, "Solution") or _is_placeholder(node)
+        )
+        if not is_to_write:
+            found.append(ast.unparse(node))
+    return tuple(found)
+
+
+def given_code(statement: str) -> list[ast.stmt]:
+    """The definitions in a statement that is all Python, as HumanEval's, or else among its text."""
+    body = _parsed(statement)
+    if any(isinstance(node, Definition) for node in body):
+        return [node for node in body if _defines(node)]
+
+    blocks = re.findall(FENCED, statement) + re.findall(BARE, re.sub(FENCED, "", statement))
+    body = []
+    for block in blocks:
+        body += _parsed(textwrap.dedent(block))
+    return [node for node in body if _defines(node) and not _is_example(node)]
+
+
+def _parsed(code: str) -> list[ast.stmt]:
+    """Its statements, or none if it is not Python. The last function may have no body yet."""
+    for ending in ("", "\n" + " " * 16 + "pass"):
+        try:
+            return ast.parse(code + ending).body
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            continue
+    return []
+
+
+def _defines(node: ast.stmt) -> bool:
+    if isinstance(node, Definition | ast.Import | ast.ImportFrom):
+        return True
+    is_assignment = isinstance(node, ast.Assign | ast.AnnAssign)
+    return is_assignment and not re.search(r"\b(input|stdin|open)\b", ast.unparse(node))
+
+
+def _is_example(node: ast.stmt) -> bool:
+    """`answer = fib(90)` or `list = [1, 2]` shows a use. Running it could only do harm."""
+    if not isinstance(node, ast.Assign | ast.AnnAssign):
+        return False
+    for part in ast.walk(node):
+        if isinstance(part, ast.Call):
+            return True
+        is_target = isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)
+        if is_target and hasattr(builtins, ast.unparse(part)):
+            return True
+    return False
+
+
+def _is_placeholder(node: Definition) -> bool:
+    """Whether it is a function that only has a signature, or a class of such methods."""
+    if isinstance(node, ast.ClassDef):
+        methods = [part for part in node.body if isinstance(part, ast.FunctionDef)]
+        return bool(methods) and all(map(_is_placeholder, methods))
+    for part in node.body:
+        is_text = isinstance(part, ast.Expr) and isinstance(part.value, ast.Constant)
+        if not (is_text or isinstance(part, ast.Pass | ast.Raise)):
+            return False
+    return True

@@ -1,0 +1,117 @@
+"""What a sandboxed program uses, against its limits. No rlimit caps these as a whole."""
+
+import contextlib
+import glob
+import os
+import signal
+import subprocess
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from plumbing.sandbox import MB, Limits
+
+MAX_THREADS = 64
+MAX_FILES = 1000
+
+
+@dataclass
+class Running:
+    """A started sandbox."""
+
+    process: subprocess.Popen
+    pid: int  # of the Python inside it
+    scratch: Path
+    limits: Limits
+    failure: str | None = None  # once it has ended, as in Result
+
+    def has_ended(self) -> bool:
+        if self.process.returncode is not None:
+            return True
+        ended, status, used = os.wait4(self.process.pid, os.WNOHANG)
+        if not ended:
+            return False
+
+        # Measure once more, so that the verdict does not depend on when we happened to look.
+        code = self.process.returncode = os.waitstatus_to_exitcode(status)
+        if used.ru_utime + used.ru_stime > self.limits.seconds:
+            self.failure = "time"
+        elif used.ru_maxrss * 1024 > self.limits.memory_mb * MB:
+            self.failure = "memory"
+        elif _folder_is_over(self.scratch, self.limits.disk_mb * MB):
+            self.failure = "disk"
+        elif code in (-signal.SIGKILL, 128 + signal.SIGKILL):  # bwrap adds 128
+            self.failure = "killed"
+        elif code != 0:
+            self.failure = "error"
+        return True
+
+    def is_awake(self) -> bool:
+        """Whether a thread is running, or waiting for a core."""
+        return any("\nState:\tR" in status for status in self._threads().values())
+
+    def passed_limit(self) -> str | None:
+        """The name of a limit that it is over now, if any."""
+        # Any live thread's id shows the whole process. The first's shows nothing once it ends.
+        live = [thread for thread, status in self._threads().items() if "VmRSS" in status]
+        if not live:
+            return None
+        folder = f"/proc/{live[0]}"
+
+        fields = _proc(f"{folder}/stat").rpartition(")")[2].split()  # those after its name
+        ticks = sum(map(int, fields[11:13]))  # in user mode and in the kernel
+        if ticks / os.sysconf("SC_CLK_TCK") > self.limits.seconds:
+            return "time"
+        used = _numbers(_proc(f"{folder}/status") + _proc(f"{folder}/io"))
+        if (used["VmRSS"] + used["VmSwap"]) * 1024 > self.limits.memory_mb * MB:
+            return "memory"
+        if used["Threads"] > MAX_THREADS:
+            return "threads"
+        # A deleted file that is still open fills the disk but no folder, so count the writes too.
+        written = max(used["wchar"], used["write_bytes"])
+        room = self.limits.disk_mb * MB
+        if written > room or _folder_is_over(self.scratch, room):
+            return "disk"
+        return None
+
+    def _threads(self) -> dict[str, str]:
+        """Each thread's status, by its id."""
+        ids = glob.glob("*", root_dir=f"/proc/{self.pid}/task")
+        return {thread: _proc(f"/proc/{thread}/status") for thread in ids}
+
+
+def _numbers(text: str) -> Counter[str]:
+    """The values of lines such as `VmRSS: 9000 kB`, and 0 for one that is missing."""
+    numbers = Counter[str]()
+    for line in text.splitlines():
+        name, _, rest = line.partition(":")
+        words = rest.split()
+        if words and words[0].isdecimal():
+            numbers[name] = int(words[0])
+    return numbers
+
+
+def _folder_is_over(scratch: Path, max_bytes: float) -> bool:
+    """Whether the folder holds too many bytes or too many files."""
+    folders, files, size = [str(scratch)], 0, 0
+    while folders:
+        try:
+            with os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    files += 1
+                    size += entry.stat().st_size
+                    if files > MAX_FILES or size > max_bytes:
+                        return True
+                    if entry.is_dir():
+                        folders.append(entry.path)
+        except (FileNotFoundError, NotADirectoryError):
+            continue  # removed while we looked
+        except OSError:
+            return True  # nested too deep to be measured
+    return False
+
+
+def _proc(path: str) -> str:
+    with contextlib.suppress(OSError):  # the process has ended
+        return Path(path).read_text(errors="replace")
+    return ""
