@@ -236,7 +236,7 @@ def test_broken_or_ambiguous_file_is_refused_with_the_place_and_cause(load, faul
 
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_row_over_the_size_limit_is_refused(load, monkeypatch, suffix):
-    monkeypatch.setattr("plumbing.data.files.MAX_ROW_SIZE", 1_000)
+    monkeypatch.setattr("plumbing.data.values.MAX_ROW_SIZE", 1_000)
     with pytest.raises(UserError, match=r"(line|row) \d: a row may hold at most 1,000"):
         load([{"q": "short"}, {"q": "x" * 2_000}], suffix)
 

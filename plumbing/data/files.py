@@ -1,244 +1,170 @@
-"""A file's rows, with tidy column names, whatever its format and however it was saved."""
+"""A file's rows, whatever its format, its compression and its encoding."""
 
 import bz2
-import csv
+import codecs
 import gzip
-import json
+import io
 import lzma
-import re
+import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import chardet
+import pyarrow.parquet
 
-from plumbing.data.sources import SUFFIXES, file_type
-from plumbing.data.values import plain_value
-from plumbing.messages import UserError, say
-from plumbing.protocols import Problem as Row
+from plumbing.data import values
+from plumbing.data.sources import SUFFIXES, file_type, is_data, split_named
+from plumbing.layouts import Row
+from plumbing.messages import UserError, say, shorten
 
-PACKED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()
-MAX_ROW_SIZE = 128 * 2**20  # characters; the large rows are code problems with their tests
-MAX_NESTING = 64
-TOO_DEEP = f"lists and objects may nest at most {MAX_NESTING} deep. Flatten it."
+WIDE = "utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be".split()
+CODE_PAGES = [f"cp{n}" for n in (874, 932, 949, *range(1250, 1258))] + ["gb18030", "big5"]
+# A few signs, such as the ² of x², fit many code pages. The commonest then wins.
+LEAD: dict[str | None, float] = {"Windows-1252": 0.035}
+CHUNK = 2**20  # bytes
 BATCH_ROWS = 1_000
-NAME = re.compile(r"#|[^\W\d].{0,100}")
-USUAL_COLUMNS = {"word", "problem", "question", "prompt", "answer", "nums", "target"}
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    import pyarrow.parquet
-
-    if (suffix := file_type(path)) not in SUFFIXES:
-        raise UserError(f"Cannot read {path}. Save it as one of: {', '.join(SUFFIXES)}.")
     try:
-        if suffix == ".parquet":
-            with pyarrow.parquet.ParquetFile(path, pre_buffer=False) as file:
-                yield from arrow_rows(file.iter_batches(BATCH_ROWS), str(path))
-            return
-        records = _read_csv(path) if suffix in (".csv", ".tsv") else _read_json(path)
-        for number, record in enumerate(records, 1):
-            where = f"{path}, row {number}"
-            if not isinstance(record, dict):
-                raise UserError(f'{where}: a row must be an object, such as {{"column": "value"}}.')
-            _check(list(record.values()), where)
-            yield dict(zip(_names(record, where), record.values()))
+        if path.suffix.lower() == ".zip":
+            yield from _zipped_rows(path)
+        else:
+            with _open(path) as file:
+                yield from _rows(file, str(path))
     except UnicodeError:
-        raise UserError(f"{path} is not text that we can read. Save it as UTF-8.") from None
+        raise UserError(f"{path} is not text in one known encoding. Save it as UTF-8.") from None
+    except MemoryError:
+        raise UserError(f"{path} does not fit in memory. Save a part of it as JSONL.") from None
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a whole Parquet file: {error}") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', '') or error}.") from None
 
 
-def _lines(path: Path) -> Iterator[str]:
-    opener = PACKED.get(path.suffix.lower(), open)
-    with opener(path, "rb") as file:  # all of it: the first accent may be in the last row
-        found = chardet.detect(file.read(), include_encodings=ENCODINGS, max_bytes=file.tell() + 1)
-    with opener(path, "rt", encoding=found["encoding"] or "utf-8") as file:
-        yield from (line.removeprefix("\ufeff") for line in file)  # `cat` leaves one at each seam
+def _open(path: Path) -> Any:
+    match path.suffix.lower():
+        case ".gz":
+            return gzip.open(path)
+        case ".xz":
+            return lzma.open(path)
+        case ".bz2":
+            return bz2.open(path)
+        case ".zst":
+            return pyarrow.CompressedInputStream(path.open("rb"), "zstd")
+    return path.open("rb")
 
 
-def _check(values: list[Any], where: str, size: int = 0) -> None:
-    for _ in range(MAX_NESTING):
-        size += sum(len(value) for value in values if type(value) is str)
-        if size > MAX_ROW_SIZE:
-            raise UserError(f"{where}: a row may hold at most {MAX_ROW_SIZE:,} characters.")
-        nested = [value for value in values if isinstance(value, list | tuple | dict)]
-        if not nested:
-            return
-        values = [x for value in nested for x in (value.values() if type(value) is dict else value)]
-    raise UserError(f"{where}: {TOO_DEEP}")
+def _zipped_rows(path: Path) -> Iterator[Row]:
+    with zipfile.ZipFile(path) as archive:
+        names = sorted(n for n in archive.namelist() if is_data(n) and n.lower().endswith(SUFFIXES))
+        if not names:
+            raise UserError(f"{path} holds no file of these types: {', '.join(SUFFIXES)}.")
+        if len({split_named(Path(name)) for name in names}) > 1:
+            raise UserError(f"{path} holds several splits. Unpack it, and pass the folder.")
+        for name in names:
+            try:
+                file = archive.open(name)
+            except RuntimeError as error:  # a password, or a compression that Python lacks
+                raise UserError(f"Cannot read {path} ({error}). Unpack it first.") from None
+            yield from _rows(file, f"{path}/{name}")
 
 
-def _tidy(name: str) -> str:
-    return "_".join(name.lower().split())
+def _rows(file: Any, name: str) -> Iterator[Row]:
+    kind = file_type(name)
+    records: Iterable[Any]
+    if kind == ".parquet":
+        source = file if isinstance(file, io.BufferedReader) else io.BytesIO(file.read())
+        table = pyarrow.parquet.ParquetFile(source, pre_buffer=False)
+        yield from arrow_rows(table.iter_batches(BATCH_ROWS), name)
+        return
+    if kind in (".csv", ".tsv"):
+        from plumbing.data.csv_rows import read_csv
 
+        records = read_csv(_lines(file, name), name)
+    elif kind in SUFFIXES:
+        from plumbing.data.json_rows import read_json
 
-def _names(cells: Iterable[str], where: str) -> list[str]:
-    names = [_tidy(cell) for cell in cells]
-    if len(set(names)) < len(names) and (twice := [n for n in names if n and names.count(n) > 1]):
-        raise UserError(f"{where}: two columns are named {twice[0]!r}. Rename or remove one.")
-    return names
+        records = read_json(_lines(file, name), name)
+    else:
+        raise UserError(f"Cannot read {name}. Save it as one of: {', '.join(SUFFIXES)}.")
+    for number, record in enumerate(records, 1):
+        where = f"{name}, row {number}"
+        if not isinstance(record, dict):
+            raise UserError(f'{where}: a row must be an object, such as {{"column": "value"}}.')
+        values.check_size(record, where)
+        yield dict(zip(values.column_names(record, where), record.values()))
 
 
 def arrow_rows(batches: Iterable[Any], where: str) -> Iterator[Row]:
     """Only one batch at a time becomes Python objects."""
     for done, batch in enumerate(batches):
-        names = _names(batch.schema.names, where)
-        own_names = [name for name in names if not name.startswith("__index_level_")]  # pandas's
-        suspect = batch.nbytes > MAX_ROW_SIZE or str(batch.schema.types).count("<") >= MAX_NESTING
-        for index, row in enumerate(batch.rename_columns(names).select(own_names).to_pylist(), 1):
-            if suspect:
-                _check(list(row.values()), f"{where}, row {done * BATCH_ROWS + index}")
+        columns = {}
+        for name, column in zip(values.column_names(batch.schema.names, where), batch.columns):
+            if column.type == pyarrow.float32():  # or 0.1 would be 0.10000000149
+                column = column.cast("string").cast("float64")
+            if not name.startswith("__index_level_"):  # pandas's
+                columns[name] = column
+        is_large = batch.nbytes > values.MAX_ROW_SIZE
+        is_deep = str(batch.schema.types).count("<") >= values.MAX_NESTING
+        for number, row in enumerate(pyarrow.table(columns).to_pylist(), done * BATCH_ROWS + 1):
+            if is_large or is_deep:
+                values.check_size(row, f"{where}, row {number}")
             yield row
 
 
-def _read_json(path: Path) -> Iterable[Any]:
-    lines = _lines(path)
-    start = list(islice(lines, 10))
-    if file_type(path) != ".json" and re.match(r"\s*\{.*\}\s*\n\s*\S", "".join(start)):
-        numbered = enumerate(chain(start, lines), 1)
-        return (value for number, line in numbered for value in _parse(line, path, number))
-    values = _parse("".join(chain(start, lines)), path, 1)
-    return _unwrap(values[0], path) if len(values) == 1 else values
+def _lines(file: Any, name: str) -> Iterator[str]:
+    """The file's lines. One that is too long for a row is refused before it fills the memory."""
+    # A .json file may be a single line of many rows. There, the limit is for each string.
+    mark = '"' if file_type(name) == ".json" else "\n"
+    pending: list[str] = []
+    number, size = 1, 0
+    for text in _decoded(file, name):
+        size = len(text) - text.rfind(mark) if mark in text else size + len(text)
+        if size > values.MAX_ROW_SIZE:
+            raise UserError(f"{name}, line {number}: {values.too_large()}")
+        *ended, rest = text.split("\n")
+        for end in ended:
+            line = "".join([*pending, end, "\n"])
+            pending = []
+            number += 1
+            yield line.removeprefix("\ufeff")  # `cat` leaves one at each seam
+        pending.append(rest)
+    if any(pending):
+        yield "".join(pending).removeprefix("\ufeff")
 
 
-def _parse(text: str, path: Path, line: int) -> list[Any]:
-    """One JSON value, or objects that follow one another. No JSON string holds a line break."""
-    text = re.sub(r"\}(\s*\n\s*)\{", r"},\1{", text.rstrip().rstrip(","))
-    try:
-        return json.loads(f"[{text}]", object_pairs_hook=_object, parse_constant=lambda _: None)
-    except json.JSONDecodeError as error:
-        line += error.lineno - 1
-        raise UserError(f"{path}, line {line}: not valid JSON ({error.msg}).") from None
-    except (RecursionError, ValueError) as error:
-        cause = TOO_DEEP if isinstance(error, RecursionError) else error
-        raise UserError(f"{path}, from line {line}: {cause}") from None
+def _decoded(file: Any, name: str) -> Iterator[str]:
+    """Text, piece by piece, with \\n for each line break. The first accent may come very late."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    chunk = file.read(CHUNK)
+    while chunk and chunk.isascii() and b"\0" not in chunk:
+        yield newlines.decode(chunk.decode())
+        chunk = file.read(CHUNK)
+    chunk += file.read(CHUNK)
+    decoder = codecs.getincrementaldecoder(_encoding(chunk, name))()
+    while chunk:
+        yield newlines.decode(decoder.decode(chunk))
+        chunk = file.read(CHUNK)
+    yield newlines.decode(decoder.decode(b"", final=True), final=True)
 
 
-def _object(pairs: list[tuple[str, Any]]) -> Row:
-    """JSON's own rule, that the last of two equal keys wins, would choose a gold in silence."""
-    found = dict(pairs)
-    if twice := [key for key, value in pairs if found[key] != value]:
-        raise ValueError(f"an object has two values for {twice[0]!r}. Remove one.")
-    return found
+def _encoding(sample: bytes, name: str) -> str:
+    if b"\0" in sample or sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return chardet.detect(sample, include_encodings=WIDE)["encoding"] or "utf-8"
+    # UTF-8 with a stray byte is refused. As a code page, every other sign would be garbled.
+    signs = [sign for sign in sample.decode(errors="replace") if sign > "\x7f"]
+    if 2 * signs.count("\ufffd") <= len(signs):
+        return "utf-8"
 
-
-def _unwrap(table: Any, path: Path) -> list[Any]:
-    """The rows of [{...}], of {"data": [{...}]}, or of a table stored by its columns or index."""
-    if not isinstance(table, dict):
-        return table if isinstance(table, list) else [table]
-    if {"columns", "data"} <= table.keys() <= {"columns", "index", "data"}:
-        return [dict(zip(map(str, table["columns"]), values)) for values in table["data"]]
-    kinds = {type(value) for value in table.values()}
-    plain = {_tidy(name) for name, value in table.items() if not isinstance(value, list | dict)}
-    if plain & USUAL_COLUMNS or (plain and file_type(path) != ".json" and "data" not in table):
-        return [table]  # a file of one row
-    if kinds == {dict}:
-        index = dict.fromkeys(label for column in table.values() for label in column)
-        if not all(label.isdigit() for label in index):
-            return list(table.values())
-        return [{name: table[name].get(label) for name in table} for label in index]
-    lists = {name: value for name, value in table.items() if type(value) is list and value}
-    # A chat is one row's prompt, and no list of rows.
-    rows = [name for name, (one, *_) in lists.items() if type(one) is dict and "role" not in one]
-    if len(rows) > 1:
-        raise UserError(f"{path} holds several lists of rows ({', '.join(rows)}). Keep one.")
-    if kinds == {list} and file_type(path) == ".json" and not rows:
-        if len(set(map(len, table.values()))) > 1:
-            raise UserError(f"{path} holds columns of unequal lengths. Save it as a list of rows.")
-        return [dict(zip(table, values)) for values in zip(*table.values())]
-    return table[rows[0]] if rows else [table]
-
-
-def _read_csv(path: Path) -> list[Row]:
-    csv.field_size_limit(2**31 - 1)
-    lines = list(_lines(path))
-    if lines and lines[0].startswith("```"):  # pasted from a chat
-        lines = ["\n" if line.startswith("```") else line for line in lines]
-    delimiter, above, padded = _find_header(lines[:200], file_type(path) == ".tsv")
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
-    rows, where = [], f"{path}, line 1"
-    try:
-        header = next(islice(reader, above, None), [])
-        names = _names(header[: _width(header)], f"{path}, line {reader.line_num}")
-        while reader.line_num < len(lines):
-            where = f"{path}, line {reader.line_num + 1}"
-            cells = next(reader)
-            if _width(cells) > len(names):
-                raise UserError(
-                    f"{where}: the row has {_width(cells)} cells and the header has {len(names)}. "
-                    f"Put double quotes around a value that holds {delimiter!r}."
-                )
-            cells += [""] * (len(names) - len(cells))
-            if _width(cells) and any(_tidy(cell) != name for cell, name in zip(cells, names)):
-                rows.append({name: cell for name, cell in zip(names, cells) if name})
-    except csv.Error as error:
-        raise UserError(
-            f"{where}: {error}. A value that starts with a double quote must end with one, and "
-            "each double quote inside it must be doubled."
-        ) from None
-    for name in set(names) - {"", "answer"}:
-        _convert_column(rows, name)
-    altered = r"#[A-Z/0]+[!?]|\d+-[A-Z][a-z]{2}|\d\.\d+E\+\d+" + r"|-?\d+,\d+" * (delimiter == ";")
-    if odd := [row["answer"] for row in rows if re.fullmatch(altered, row.get("answer", ""))]:
-        say(
-            f"Warning: {len(odd)} answer(s) in {path}, such as {odd[0]}, look like a spreadsheet's "
-            "decimal comma, date, rounding or error. They are used as written: check them."
-        )
-    return rows
-
-
-def _convert_column(rows: list[Row], name: str) -> None:
-    """A column stays text unless all its values are plainly of one other type."""
-    values, types = {}, set()
-    for cell in filter(str.strip, (row[name] for row in rows)):
-        values[cell] = value = plain_value(cell)
-        types.add(float if type(value) is int else type(value))
-        altered = float in types and str(value) != cell.strip()  # 3.10, or 1e5
-        if value is None or altered or len(types) > 1:
-            return
-    for row in rows if values else ():
-        row[name] = values.get(row[name])
-
-
-def _find_header(lines: list[str], tabs: bool) -> tuple[str, int, bool]:
-    """The delimiter, the number of records above the header, and whether spaces pad the cells."""
-    found, default = [], "\t" if tabs else ","
-    for delimiter in ",;\t|":
-        records = list(csv.reader(lines, delimiter=delimiter))
-        title, past_header = 0, False  # a title has fewer cells than its header, or a gap below
-        for index, cells in enumerate(records[:10]):
-            names = [cell.strip(' "') for cell in cells if cell.strip() and cells[0][:2] != "# "]
-            usual = len(USUAL_COLUMNS.intersection(map(_tidy, names)))
-            below = [row for row in records[index + 1 :] if _width(row)]
-            fits = 2 * sum(_width(row) <= _width(cells) <= len(row) for row in below) > len(below)
-            padded = any(cell.startswith(" ") for cell in cells[1:])  # or else it is a sentence
-            titled = fits and len(names) > title and not past_header and (usual or not padded)
-            is_first = not any(map(_width, records[:index]))
-            named = len(names) > 1 and all(map(NAME.fullmatch, names[:2]))
-            if named and (usual > 1 or is_first or titled):
-                found.append((usual < 2, not fits, index, -len(names), (delimiter, index, padded)))
-            plain = [name for name in names if name.isidentifier() and name.islower()]
-            past_header |= usual > 0 or (plain == names and len(names) > (delimiter == default))
-            title = max(title, len(names)) if names else 0
-    if found:
-        return min(found)[-1]
-    # One column. What stands first is its name, unless it reads like a title.
-    lone = ["".join(cells).strip() for cells in islice(csv.reader(lines), 10)]
-    first, *later = [n for n, name in enumerate(lone) if re.match(r"(?!# |sep=).", name)][:4] or [0]
-    for index in later:
-        after_title = " " in lone[first] and not lone[index - 1] and NAME.fullmatch(lone[index])
-        usual_name = _tidy(lone[index]) in USUAL_COLUMNS
-        if (after_title or usual_name) and _tidy(lone[first]) not in USUAL_COLUMNS:
-            return default, index, False
-    return default, first, False
-
-
-def _width(cells: list[str]) -> int:
-    """The number of cells, less the empty ones that a spreadsheet adds at the end."""
-    return max((index for index, cell in enumerate(cells, 1) if cell.strip()), default=0)
+    lines = [line for line in sample.splitlines(keepends=True) if not line.isascii()]
+    guesses = chardet.detect_all(
+        b"".join(lines), ignore_threshold=True, include_encodings=CODE_PAGES, prefer_superset=True
+    )
+    best = max(guesses, key=lambda guess: guess["confidence"] + LEAD.get(guess["encoding"], 0))
+    encoding = best["encoding"] or "utf-8"
+    example = shorten(lines[0].decode(encoding, "replace").strip(), 100)
+    say(f"{name} is not UTF-8, and is read as {encoding}: {example}")
+    return encoding

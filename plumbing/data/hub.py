@@ -12,18 +12,11 @@ from typing import Any
 import huggingface_hub as hub
 
 from plumbing.data.files import BATCH_ROWS, arrow_rows, read_rows
-from plumbing.data.sources import PACKED, SOURCES, SUFFIXES, Source
+from plumbing.data.sources import SOURCES, SUFFIXES, Source, is_data, split_named
 from plumbing.layouts import Row
 from plumbing.messages import UserError, choices
 
 Fetch = Callable[[str], Path]  # from a file's name in the dataset to its place on disk
-
-NOT_DATA = re.compile(r"(?i)(.*/)?(\.|__.*/|(config|metadata|dataset_infos?)\.json$)")
-SPLIT_WORDS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
-}
 
 
 def dataset_rows(source: Source, for_eval: bool) -> Iterable[Row]:
@@ -144,7 +137,7 @@ def _choose_split(source: Source, for_eval: bool, splits: Mapping[str, Any]) -> 
 def _splits(names: list[str], config: Row) -> dict[str, list[str]]:
     """The files of each split, by the card's config or else by their names."""
     folder = Path(config.get("data_dir", ""))
-    files = [name for name in names if _is_data(name) and Path(name).is_relative_to(folder)]
+    files = [name for name in names if is_data(name) and Path(name).is_relative_to(folder)]
     splits: dict[str, list[str]] = {}
     if config.get("data_files"):
         from datasets.data_files import sanitize_patterns
@@ -158,24 +151,12 @@ def _splits(names: list[str], config: Row) -> dict[str, list[str]]:
                 )
         return splits
     for name in files:
-        splits.setdefault(_split_of(name, folder), []).append(name)
+        shard = re.match(r"data/(\w+)-\d{5}-of-\d{5}", name)
+        split = shard[1] if shard else split_named(Path(name).relative_to(folder))
+        splits.setdefault(split, []).append(name)
     if "" in splits:
         splits.setdefault("train", splits.pop(""))
     return splits
-
-
-def _is_data(name: str) -> bool:
-    return name.lower().endswith((*SUFFIXES, *PACKED, ".arrow")) and not NOT_DATA.match(name)
-
-
-def _split_of(name: str, folder: Path) -> str:
-    shard = re.match(r"data/(\w+)-\d{5}-of-\d{5}", name)
-    if shard:
-        return shard[1]
-    # A whole name counts first, as in train/test_cases.csv, and the inner one before the outer.
-    parts = [part.lower().split(".")[0] for part in Path(name).relative_to(folder).parts[::-1]]
-    words = parts + re.findall("[a-z]+", " ".join([Path(name).name.lower(), *parts]))
-    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), "")
 
 
 def _pick(known: Collection[str], name: str | None, what: str, form: str) -> str:

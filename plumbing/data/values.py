@@ -1,4 +1,4 @@
-"""Single values of a file: what a cell's text spells, and what makes all formats agree."""
+"""What the rows of every format share: their names, their limits, and what their values are."""
 
 import ast
 import json
@@ -11,6 +11,11 @@ from typing import Any
 from plumbing.layouts import Row
 from plumbing.messages import UserError
 
+MAX_ROW_SIZE = 128 * 2**20  # characters; the large rows are code problems with their tests
+MAX_NESTING = 64
+TOO_DEEP = f"lists and objects may nest at most {MAX_NESTING} deep. Flatten it."
+# Names that help to tell a header from a title, and a lone row from a table.
+USUAL_COLUMNS = {"word", "problem", "question", "prompt", "answer", "nums", "target"}
 NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 # JSON makes a form feed and "rac" of a "\frac" with one backslash. No real text has these.
 LOST_BACKSLASH = r"\f(?=rac|orall|box)|\t(?=frac|imes|riangle|heta|ext\{)|\x08(?=[a-z])|\r(?=ight)"
@@ -20,6 +25,42 @@ MAYBE_LOST_BACKSLASH = (
     r"|\r(?=(?:ho|angle|floor|ceil|m|vert|brace)(?![a-z]| ?=))"
     r"|\n(?=(?:eq|abla|otin|[lg]eq)(?![a-z]| ?=)))"
 )
+
+
+def tidy(name: str) -> str:
+    return "_".join(name.lower().split())
+
+
+def column_names(cells: Iterable[str], where: str) -> list[str]:
+    names = [tidy(cell) for cell in cells]
+    if len(set(names)) < len(names):
+        for name, count in Counter(names).items():
+            if name and count > 1:
+                raise UserError(f"{where}: two columns are named {name!r}. Rename or remove one.")
+    return names
+
+
+def too_large() -> str:
+    return f"a row may hold at most {MAX_ROW_SIZE:,} characters. Remove or shorten it."
+
+
+def check_size(row: Row, where: str) -> None:
+    level, size = list(row.values()), 0
+    for _ in range(MAX_NESTING):
+        inner: list[Any] = []
+        for value in level:
+            if isinstance(value, str):
+                size += len(value)
+            elif isinstance(value, list | tuple):
+                inner += value
+            elif isinstance(value, dict):
+                inner += value.values()
+        if size > MAX_ROW_SIZE:
+            raise UserError(f"{where}: {too_large()}")
+        if not inner:
+            return
+        level = inner
+    raise UserError(f"{where}: {TOO_DEEP}")
 
 
 def plain_value(text: str) -> Any:
@@ -36,7 +77,8 @@ def plain_value(text: str) -> Any:
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         value = ast.literal_eval(text[:100_000])  # it takes hundreds of bytes for each character
         # Python reads ['a' 'b'] as ['ab'], so accept only what it would itself have written.
-        if isinstance(value, list | dict) and repr(value).replace(" ", "") == "".join(text.split()):
+        as_written = "".join(repr(value).split()) == "".join(text.split())
+        if isinstance(value, list | dict) and as_written:
             return value
     return None
 
