@@ -2,7 +2,7 @@
 
 Problems have `nums` and `target`. The reward is `format` (0, 0.5 or 1) plus `correct` (0 or 1).
 The format part gives a base model something to climb before it ever finds a right answer.
-The two are judged apart, as in nano-aha-moment: `correct` looks at the first <answer> alone.
+The two are judged apart: `correct` reads the first <answer> after the thought.
 """
 
 import ast
@@ -55,19 +55,30 @@ def build_prompt(problem: dict[str, Any], replies: Sequence[str] = ()) -> list[d
 
 
 def reward(problem: dict[str, Any], replies: Sequence[str]) -> dict[str, float]:
-    return {"format": _format(replies[-1].strip()), "correct": float(_solves(problem, replies[-1]))}
+    reply = replies[-1].strip()
+    return {"format": _format(reply), "correct": float(_solves(problem, _first_answer(reply)))}
 
 
 def _format(reply: str) -> float:
-    match = len(TAG.findall(reply)) == 4 and WELL_FORMED.fullmatch(reply)  # each tag once
+    if len(TAG.findall(reply)) != 4:  # each tag once
+        return 0.0
+    match = WELL_FORMED.fullmatch(reply)
     if not match:
         return 0.0
     return 0.5 if _parse(match[1]) is None else 1.0
 
 
-def _solves(problem: dict[str, Any], reply: str) -> bool:
+def _first_answer(reply: str) -> str:
+    """Drafts in a closed thought do not count, or a right one would reward a wrong final answer."""
+    if "</think>" in reply:
+        _, *between, last = reply.split("</think>")
+        reply = "".join(part.partition("<think>")[0] for part in between) + last
     answer, closed, _ = reply.partition("<answer>")[2].partition("</answer>")
-    expression = _parse(answer) if closed else None
+    return answer if closed else ""
+
+
+def _solves(problem: dict[str, Any], answer: str) -> bool:
+    expression = _parse(answer)
     if expression is None:
         return False
     used: list[Any] = [n.value for n in ast.walk(expression) if isinstance(n, ast.Constant)]
@@ -81,16 +92,20 @@ def _parse(text: str) -> ast.expr | None:
     """The answer as a tree of whole numbers and the four operations, if that is all it holds."""
     # The characters alone would let in ** and //, and `eval` would spend for ever on 9**9**9.
     text = " ".join(text.split())
+    if not ARITHMETIC.fullmatch(text):
+        return None
     try:
-        tree = ast.parse(text, mode="eval").body if ARITHMETIC.fullmatch(text) else None
+        tree = ast.parse(text, mode="eval").body
     except SyntaxError:
         return None
     allowed = (ast.BinOp, ast.Constant, ast.UnaryOp, ast.USub, *OPERATIONS)
-    return tree if tree and all(isinstance(node, allowed) for node in ast.walk(tree)) else None
+    return tree if all(isinstance(node, allowed) for node in ast.walk(tree)) else None
 
 
 def _value(node: Any) -> Fraction:
     """Exact: in floats, 8 / (3 - 8 / 3) falls just short of 24."""
     if isinstance(node, ast.BinOp):
         return OPERATIONS[type(node.op)](_value(node.left), _value(node.right))
-    return -_value(node.operand) if isinstance(node, ast.UnaryOp) else Fraction(node.value)
+    if isinstance(node, ast.UnaryOp):
+        return -_value(node.operand)
+    return Fraction(node.value)

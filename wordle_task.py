@@ -56,7 +56,8 @@ def reward(problem: dict, replies: Sequence[str]) -> dict[str, float]:
     # nothing. The smaller parts rank the losses, and a win still beats any of them.
     turns = play(problem, replies)
     won = any(turn.won for turn in turns)
-    last_marks = next((turn.marks for turn in reversed(turns) if turn.marks), "")
+    accepted = [turn for turn in turns if turn.marks]
+    last_marks = accepted[-1].marks if accepted else ""
     formats = [format_score(reply) for reply in replies[: len(turns)]]
     return {
         "correct": float(won),

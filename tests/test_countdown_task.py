@@ -18,7 +18,7 @@ def score(answer, nums, target):
         ("-3 + 7", [7, 3], 4),
     ],
 )
-def test_a_true_solution_is_paid_in_exact_fractions(answer, nums, target):
+def test_a_true_solution_is_rewarded_in_exact_fractions(answer, nums, target):
     assert score(answer, nums, target) == {"format": 1, "correct": 1}
 
 
@@ -51,6 +51,15 @@ def test_an_answer_that_is_not_arithmetic_gets_half_the_format(answer):
         ("<think>a</think><answer>2*3</answer>\nDone.", 1),
         ("<think>a</think>So: <answer>3 *\n2</answer><answer>2+3</answer>", 1),
         ("<think>a</think><answer>2+3</answer><answer>2*3</answer>", 0),
+        ("<think>I will put it in <answer> tags.</think>\n<answer>2*3</answer>", 1),
+        ("<think>Perhaps <answer>2*3</answer>. No.</think>\n<answer>2+3</answer>", 0),
+        ("<think>Perhaps <answer>2+3</answer>. No.</think>\n<answer>2*3</answer>", 1),
+        ("<think><answer>2*3</answer></think>", 0),
+        ("<answer>2*3</answer>, I think.</think><answer>2+3</answer>", 0),
+        ("<think>a</think><think><answer>2*3</answer></think><answer>2+3</answer>", 0),
+        ("<think>a</think><answer>2*3</answer><think>b</think><answer>2+3</answer>", 1),
+        ("<think>a</think><answer>2*3</answer><think>b", 1),
+        ("<answer>2*3</answer>", 1),
         ("<think>a</think>2*3", 0),
         ("<think>a</think><answer>2*3", 0),
         ("<think>a<answer></think>2*3</answer>", 0),
@@ -58,7 +67,7 @@ def test_an_answer_that_is_not_arithmetic_gets_half_the_format(answer):
     ],
     ids=lambda value: str(value)[:50],
 )
-def test_wrong_tags_lose_the_format_and_the_first_answer_decides_the_rest(reply, correct):
+def test_wrong_tags_lose_the_format_and_the_first_answer_after_the_thought_counts(reply, correct):
     assert reward({"nums": [2, 3], "target": 6}, [reply]) == {"format": 0, "correct": correct}
 
 

@@ -331,12 +331,12 @@ def test_a_rows_system_message_comes_first():
 
 
 @pytest.mark.parametrize(("gold", "answer"), RIGHT)
-def test_another_form_of_the_answer_is_paid(gold, answer):
+def test_another_form_of_the_answer_is_rewarded(gold, answer):
     assert score(gold, box(answer)) == 1
 
 
 @pytest.mark.parametrize(("gold", "answer"), WRONG)
-def test_a_near_miss_is_not_paid(gold, answer):
+def test_a_near_miss_is_not_rewarded(gold, answer):
     assert score(gold, box(answer)) == 0
 
 
@@ -351,7 +351,7 @@ def test_any_of_several_golds_counts_and_a_gold_may_be_a_number():
 
 
 @pytest.mark.parametrize("gold", ["", " ", "$$", "{}", r"\text{}", None, [], [""]])
-def test_an_empty_gold_is_never_paid(gold):
+def test_an_empty_gold_is_never_rewarded(gold):
     assert [score(gold, box(answer)) for answer in ("", "0", "None", gold)] == [0, 0, 0, 0]
 
 
@@ -362,7 +362,7 @@ def test_only_the_last_box_counts_with_its_nested_braces():
 
 
 @pytest.mark.parametrize("reply", ["", "4", r"\boxed{4", r"\boxed{4} or \boxed{", r"\boxed{}"])
-def test_a_reply_without_a_whole_last_box_is_not_paid(reply):
+def test_a_reply_without_a_whole_last_box_is_not_rewarded(reply):
     assert score("4", reply) == 0
 
 
@@ -408,14 +408,14 @@ def test_sixteen_threads_each_get_their_own_verdict():
 @pytest.fixture
 def workers(monkeypatch):
     """A pool of one in the place of the shared one, behind an empty cache."""
-    workers = Workers("plumbing.graders.maths_worker", 1)
+    workers = Workers("plumbing.graders.maths.worker", 1)
     monkeypatch.setattr(maths, "_ask_a_worker", lru_cache(workers.ask))
     yield workers
     workers.close()
 
 
 def started(workers):
-    assert workers.ask("1", "2/2", False, 5)
+    assert workers.ask("1", "2/2", "", 5)
     return workers._idle.queue[0]
 
 
@@ -478,8 +478,8 @@ sys.path.insert(0, {str(ROOT)!r})
 import math_task
 from plumbing.graders.maths import _workers
 assert not {{"torch", "sympy"}} & set(sys.modules)
-print(_workers.ask("1", "2/2", False, 600), flush=True)
-_workers.ask("1", {TOWER!r}, False, 600)
+print(_workers.ask("1", "2/2", "", 600), flush=True)
+_workers.ask("1", {TOWER!r}, "", 600)
 """
     command = [sys.executable, "-c", script]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as trainer:

@@ -1,13 +1,14 @@
 """Wordle's words, from the English word counts that ship inside pyspellchecker."""
 
+import tomllib
 from functools import cache
+from pathlib import Path
 
 from spellchecker import SpellChecker
 
-from plumbing.graders import TABLES
-
 SECRET_COUNT = 1600
-_NEVER_SECRET = frozenset(" ".join(TABLES["wordle"].values()).split())
+_LISTS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+_NEVER_SECRET = frozenset(" ".join(_LISTS.values()).split())
 
 
 def secrets() -> list[str]:

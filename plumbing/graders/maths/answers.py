@@ -1,0 +1,109 @@
+r"""Whether two answers mean the same: Math-Verify, without its generosity.
+
+Math-Verify was made to score benchmarks, and forgives more than a reward should, since training
+finds whatever is rewarded. As it comes, it accepts 0.0000002 for 0.0000001, 5\text{ or }6\text{ cm}
+for 5, 2t for 2, \{1,2\} for (1,2), and a fragment of any answer it cannot parse. So we take off an
+answer's letter, name and unit ourselves, compare each of them, and parse all that is left.
+"""
+
+import re
+from functools import partial
+
+from plumbing.graders.maths import choices, units
+from plumbing.graders.maths.parsing import INEQUALITY, has_float, parse
+from plumbing.graders.maths.spelling import plain_text_as_latex, tidy, without_spaces, wording
+from plumbing.graders.maths.values import equal
+
+# One equation whose left side only names a quantity: |PQ|, \frac{a}{b}, \angle A, f'(2), S_{12}.
+NAMED = r"""(?x) (?!xy|\|x\||\\sqrt|.*\b(?:not|or|and)\b.*=)
+    ((?: _\{\w+\} | _\d | (?<=[A-Za-z'])\(\d+\) | [^-+=,^\d] )+?) \s?=\s? ([^=]+)"""
+# Any other two letters are a product, so that ab is ba.
+SHORT_WORDS = "no on up go hi ok he we me us it is in if of to so do be ox".split()
+SCIENTIFIC = r"(?<![\w.^])(\d+)[eE]([-+]\d)(?![\w.])"  # 3e-8, which might also be 3e minus 8
+
+
+def same_answer(gold: str, answer: str, question: str = "") -> bool:
+    """Whether `answer` means what `gold` does. Raises if either cannot be parsed."""
+    gold, answer = tidy(gold), tidy(answer)
+    about_percent = "%" in question or "percent" in question.lower()
+    same = partial(_same_quantity, about_percent=about_percent)
+
+    options = choices.read_options(question)
+    right, given = choices.read_choice(gold, options), choices.read_choice(answer, options)
+    if all(right) or all(given):  # a letter with its text
+        return choices.same_choice(right, given, options, same)
+    if (right.letter or given.letter) and choices.same_choice(right, given, options, same):
+        return True
+    return same(gold, answer)  # a letter alone may also be a variable
+
+
+def _same_quantity(gold: str, answer: str, about_percent: bool) -> bool:
+    if wording(gold) and wording(gold) == wording(answer):
+        return True
+    gold, answer = _without_name(gold, answer), _without_name(answer, gold)
+    gold, gold_unit = units.split_unit(gold)
+    answer, answer_unit = units.split_unit(answer)
+    if not gold or not units.agree(gold_unit, answer_unit):
+        return False
+
+    if answer_unit.measure == "%" and gold_unit.measure != "%" and not about_percent:
+        return equal(parse(gold), parse(answer) / 100)
+    if _same_value(gold, answer):
+        return True
+    if gold_unit.measure == "%" and answer_unit == units.Unit():
+        return equal(parse(gold) / 100, parse(answer))
+    return False
+
+
+def _without_name(text: str, other: str) -> str:
+    """The 5 of |PQ| = 5, if the other side gives no name or the same one."""
+    named = re.fullmatch(NAMED, text)
+    if not named or re.search(INEQUALITY, text + other):
+        return text
+    other_named = re.fullmatch(NAMED, other)
+    if "=" not in other or (other_named and other_named[1] == named[1]):
+        return named[2]
+    return text
+
+
+def _same_value(gold: str, answer: str) -> bool:
+    if without_spaces(gold) == without_spaces(answer):
+        return True
+    if _is_words(gold) or _is_words(answer):  # as maths, `seat` would equal `east`
+        return _same_words(gold, answer)
+    if ":" in gold and ":" in answer:
+        return False  # parsed as ratios, the times 4:30 and 2:15 would be equal
+
+    gold, answer = _with_exponents(plain_text_as_latex(gold), plain_text_as_latex(answer))
+    if equal(parse(gold), parse(answer)):
+        return True
+    # 0.3333333333333333 stands for 1/3, but not for another long decimal.
+    if has_float(gold) and not re.search(r"\d{12}", answer):
+        return equal(parse(gold, floats=True), parse(answer))
+    return False
+
+
+def _is_words(text: str) -> bool:
+    return text.lower() in SHORT_WORDS or bool(
+        re.fullmatch(r"\\text\{[^{}]*\}|[A-Za-z ]{3,}", text)
+    )
+
+
+def _same_words(gold: str, answer: str) -> bool:
+    if (" and " in gold and " or " in answer) or (" or " in gold and " and " in answer):
+        return False
+    return _listed(gold) == _listed(answer)
+
+
+def _listed(text: str) -> list[str]:
+    items = re.split(",| and | or ", re.sub(r"\\text|[{}]", "", text).lower())
+    return sorted(re.sub(r"^\((\w)\)$", r"\1", without_spaces(item)) for item in items)
+
+
+def _with_exponents(gold: str, answer: str) -> tuple[str, str]:
+    """Both with 2e-3 as 2.0e-3, a small number, unless Euler's e stands elsewhere in them."""
+    # A dataset would write 0.2 or 2e-01, while 2e-1 is the value of many an integral.
+    gold = re.sub(r"(?<![\w.^])(?!1e)(\d+)e([-+]1)(?![\w.])", r"\1 e \2", gold)
+    if re.search(r"(?<![a-z])e(?![a-z])", re.sub(SCIENTIFIC, "", f"{gold} {answer}")):
+        return gold, answer
+    return re.sub(SCIENTIFIC, r"\1.0e\2", gold), re.sub(SCIENTIFIC, r"\1.0e\2", answer)

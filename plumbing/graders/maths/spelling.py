@@ -1,0 +1,43 @@
+"""One spelling for answers that differ only in looks. The rules are rows of spelling.toml."""
+
+import tomllib
+import unicodedata
+from pathlib import Path
+
+import regex
+
+RULES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+BRACKETS = r"(?(DEFINE)(?<brackets>\((?:[^()]|(?&brackets))*+\)))"
+
+
+def tidy(text: str) -> str:
+    for pattern, spelling in RULES["before_nfkc"]:
+        text = regex.sub(pattern, spelling, text)
+    text = unicodedata.normalize("NFKC", text)
+    for pattern, spelling in RULES["after_nfkc"]:
+        text = regex.sub(pattern, spelling, text)
+    return text
+
+
+def plain_text_as_latex(text: str) -> str:
+    r"""sqrt(x**2 + 1) becomes \sqrt{x^{2} + 1}."""
+    before = None
+    while text != before:
+        before = text
+        for pattern, spelling in RULES["plain_text"]:
+            text = regex.sub(pattern + BRACKETS, spelling, text)
+    return text
+
+
+def without_spaces(text: str) -> str:
+    text = regex.sub(r"(?<!\d) | (?!\d)", "", text)  # 1 2 is not 12
+    return regex.sub(r"([_^])\{(\w)\}(?!\d)", r"\1\2", text)
+
+
+def wording(text: str) -> str:
+    """What a reader sees, whether it was set as text or as maths."""
+    return without_spaces(without_text_commands(text).removeprefix(r"\$"))
+
+
+def without_text_commands(text: str) -> str:
+    return regex.sub(r"\\text\{([^{}]*)\}", r"\1", text)
