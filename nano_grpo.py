@@ -5,6 +5,7 @@ answer. So we let the model try each problem several times, and make its better 
 likely and its worse ones less. That is Group Relative Policy Optimization (arXiv:2402.03300):
 
     for step in range(steps):
+        sync(model)                                               # vLLM gets the newest weights
         losses = []
         for problem in draw(P):
             group = [sample(model, problem) for _ in range(G)]    # G attempts, made by vLLM
@@ -15,22 +16,21 @@ likely and its worse ones less. That is Group Relative Policy Optimization (arXi
                 losses.extend(-(A * logp))
         mean(losses).backward()
         optimizer.step()                                          # DeepSpeed updates the weights
-        sync(model)                                               # and vLLM gets a copy
 
-The rest of this file is those lines in that order, each plainly first and then with what a real
-run adds. The *policy* is the model in training, the *sampler* is vLLM's copy of it, and the
-*reference* is the model we started from. Under torchrun, each GPU's process is a *rank*.
+This file builds those lines one by one, and its last screen is that loop. The *policy* is the model
+in training, the *sampler* is vLLM's fast copy of it, and the *reference* is the model we started
+from. Under torchrun, each GPU's process is a *rank*. docs/lab.ipynb takes one step by hand.
 
     python nano_grpo.py --task countdown          # one H100
     python nano_grpo.py --recipe countdown-cpu    # two CPU cores
 """
 
+import asyncio
 import random
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -40,17 +40,20 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from plumbing import memory, models, moved_name, process, ranks, settings, tree
+from plumbing import engine, exits, memory, model_types, models, process, ranks, settings, tree
 from plumbing.chat import Chat
+from plumbing.clock import timed
 from plumbing.data import Data
-from plumbing.messages import UserError, say
+from plumbing.messages import say
 from plumbing.protocols import Problem
-from plumbing.report import Report, eval_metrics, update_metrics
-from plumbing.run_folder import RunFolder
-from plumbing.tasks import Task, Workers, ask, needs_group
+from plumbing.run.folder import RunFolder
+from plumbing.run.metrics import UpdateMetrics, eval_metrics
+from plumbing.run.report import Report
+from plumbing.tasks import Task, eval_samples
+from plumbing.weights import fp32_head, plain_weights
 
 # ---- 1. Config -----------------------------------------------------------------------------------
-# Each field is a flag. They are here to look up: the sections below explain their terms.
+# Each field is a flag. Skip them at first: the sections below explain their terms.
 
 
 @dataclass(frozen=True)
@@ -80,15 +83,15 @@ class Config:
     stop: tuple[str, ...] = ()  # a reply also ends at any of these strings, and keeps it
     steps_per_sample: int = 1  # K: sample this many steps' problems at once, which is faster
 
-    # -- Advantages, and what counts --
+    # -- Advantages and loss weights --
     scale_advantages: bool = True  # divide advantages by their group's standard deviation
-    average: Literal["token", "episode", "prompt", "constant"] = "token"  # what counts equally
+    average: Literal["token", "episode", "prompt", "constant"] = "token"  # loss normalization
     tied: Literal["skip", "train", "drop", "resample"] = "skip"  # for a group of equal rewards
     mask_truncated: bool = False  # leave out episodes that ran out of tokens
     overlong_tokens: int = 0  # penalize replies that end this near max_tokens, by 0 to 1
 
     # -- Loss --
-    loss: Literal["clip", "cispo"] = "clip"  # how to limit the ratio, once the policy has moved
+    loss: Literal["clip", "cispo"] = "clip"  # how to limit the importance ratio, off-policy
     updates_per_step: int = 1  # optimizer updates on each step's episodes
     clip_low: float = 0.2  # clip: stop pushing a token down at a ratio of 1 - this
     clip_high: float = 0.2  # clip: stop pushing a token up at a ratio of 1 + this
@@ -110,6 +113,7 @@ class Config:
     # -- Precision and memory --
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"  # bfloat16 on a GPU, else float32
     fp32_head: bool = False  # compute logits in float32, so that sampler and policy agree better
+    prefix_tree: bool = True  # compute a shared prompt once; if off, `padded_logprobs` runs
     micro_batch_tokens: int = 8192  # tokens in one backward pass; changes memory, not the update
     gradient_checkpointing: bool = True  # recompute activations: much less memory, a third slower
     gpu_gib: float | None = None  # the GPU memory to plan for; by default the card's
@@ -122,10 +126,11 @@ class Config:
     eval_by: tuple[str, ...] = ()  # also log evaluations by each value of these columns
     eval_every: int = 25  # steps between evaluations; 0 turns them off
     eval_temperature: float = 1.0  # 0 is greedy
+    eval_samples: int | None = None  # tries at each problem; 1, or G if the reward takes `group`
     save_every: int = 50  # steps between checkpoints; the last step is always saved
     log_groups: int = 2  # the groups of each step that are written to episodes.jsonl
     reward_timeout: float = 120.0  # seconds until a task that does not return stops the run
-    wandb: str = ""  # also log to this Weights & Biases project
+    wandb: str = ""  # also log to this Weights & Biases project, or team/project
     resume: bool = False  # continue from the newest checkpoint in --out, if there is one
     dry_run: bool = False  # show the settings, a prompt and the memory needed; load no weights
 
@@ -135,8 +140,7 @@ class Config:
 # model's *reply*, or several of each in turn. The G episodes of one problem are a *group*.
 #
 # A task is two functions. build_prompt(problem, replies) gives the next chat messages, or [] to end
-# the episode, and reward(problem, replies) scores it. `ask` calls either, adding the `episode` or
-# its `group` if the function names them. `Chat` turns messages into tokens.
+# the episode, and reward(problem, replies) scores it. `Chat` turns messages into tokens.
 
 
 @dataclass
@@ -155,7 +159,7 @@ class Episode:
     reward: float = 0.0
     advantage: float = 0.0  # how much better than its group it did (section 3)
     weight: float = 0.0  # how much each of its chosen tokens counts in the loss (section 4)
-    age: int = 0  # the steps from its sampling to its use (section 9)
+    age: int = 0  # the steps from its sampling to its use; 0 with the defaults (section 9)
     evaluating: bool = False  # is it played for a score, and not to learn from?
     state: dict[str, Any] = field(default_factory=dict)  # the task's own, such as a game's board
 
@@ -172,134 +176,128 @@ Group = list[Episode]
 def vllm_settings(cfg: Config, device: torch.device, training: bool = True) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
     dtype = memory.dtype_name(cfg, on_gpu)
-    return process.vllm_device_settings(on_gpu) | {
+    return {
         "model": models.model_folder(cfg.model, dtype),
         "dtype": dtype,
         "hf_overrides": {"head_dtype": "float32"} if cfg.fp32_head else {},
-        "distributed_executor_backend": "external_launcher",  # in this process, one per rank
         "generation_config": "vllm",  # ignore the top-k and penalties that a model ships with
         "logprobs_mode": "processed_logprobs",  # after the temperature, as the policy's are
         "enable_prefix_caching": True,  # a group computes its prompt once
         "max_model_len": cfg.max_model_len,
         "max_num_seqs": memory.episodes_per_rank(cfg),
         "kv_cache_memory_bytes": memory.cache_bytes(cfg, on_gpu, training),
-        **models.vllm_needs(cfg.model, dtype),
+        **engine.required_settings(cfg.model, dtype, on_gpu),
     }
 
 
 class Sampler:
-    """Plays episodes of a task with vLLM."""
+    """Plays episodes of a task with vLLM.
+
+    Each episode is a coroutine. While one awaits its reply or its grade the others go on, so vLLM
+    decodes them all as one batch, and nothing waits for the slowest reply.
+    """
 
     def __init__(self, task: Task, chat: Chat, engine_settings: dict[str, Any]) -> None:
-        from vllm import LLM
-
         self.task, self.chat = task, chat
-        self.passes = 0  # counts vLLM's passes through the model, for the log
-        with process.starting_vllm():
-            self.llm = LLM(**engine_settings)
+        self.engine = engine.Engine(engine_settings)
+        self.llm = self.engine.llm  # vLLM itself
 
+    @timed("sample")
     def sample(
-        self, problems: Sequence[Problem], cfg: Config, label: str, top_p: float = 1.0
+        self,
+        problems: Sequence[Problem],
+        cfg: Config,
+        label: str,  # such as "step 3"; the replies' seeds are made from it
+        top_p: float = 1.0,  # 1 in training: the loss assumes that any token could have been chosen
+        evaluating: bool = False,
     ) -> list[Group]:
-        """Ask for G replies to each problem, run vLLM until every episode ends, and grade them."""
-        server = self.llm.llm_engine
-        if server.is_sleeping():
-            raise RuntimeError("The sampler is asleep and has no weights: sync before sampling.")
-        playing: dict[str, Episode] = {}
+        """Play and grade a group of G episodes for each problem."""
+        mine = ranks.share(range(len(problems)))  # with one rank, all of them
+        groups = self.engine.run([self.start_group(problems[p], cfg, evaluating) for p in mine])
+        plays = [
+            self.play_group(group, cfg, f"{label} {p}", top_p) for p, group in zip(mine, groups)
+        ]
+        self.engine.run(plays)
+        return ranks.merge(groups)
 
-        def request_reply(name: str) -> None:
-            # Each reply has a seed of its own, made from a `label` such as "step 3".
-            episode = playing[name]
-            rng = random.Random(f"{cfg.seed} {label} {name} {len(episode.replies)}")
-            params = self.params(cfg, rng.getrandbits(63), top_p)
-            server.add_request(name, {"prompt_token_ids": list(episode.tokens)}, params)
-
-        groups, passes = {}, 0
-        with Workers(len(ranks.share(problems)) * cfg.group_size) as workers:
-            for p in ranks.share(range(len(problems))):  # each rank plays its share
-                groups[p] = self.start_group(problems[p], cfg.group_size)
-                names = [f"{p}.{g}" for g in range(cfg.group_size)]
-                for name, episode in zip(names, groups[p]):
-                    playing[name] = episode
-                    request_reply(name)
-                if needs_group(self.task):  # then grade once the whole group has ended
-                    workers.after(names, [partial(self.grade, e, groups[p]) for e in groups[p]])
-
-            # Each server.step() adds a token to every unfinished reply. A finished one goes to a
-            # thread at once, so neither grading nor the next turn waits for the slowest reply.
-            while server.has_unfinished_requests() or workers.busy:
-                if server.has_unfinished_requests():
-                    passes += 1
-                    for output in server.step():
-                        name = output.request_id
-                        workers.submit(name, self.end_turn, playing[name], output.outputs[0], cfg)
-                for name in workers.continuing(wait=not server.has_unfinished_requests()):
-                    request_reply(name)  # `end_turn` has given this episode another prompt
-
-        for episode in playing.values():
-            episode.state = {}  # it may hold what cannot be sent to another rank, or saved
-        self.passes += max(ranks.gather(passes))
-        groups = {p: group for share in ranks.gather(groups) for p, group in share.items()}
-        return [groups[p] for p in range(len(problems))]
-
-    def start_group(self, problem: Problem, size: int) -> Group:
-        """Episodes that share a first prompt, each with its own copy of the task's state."""
-        first = Episode(problem)
-        prompt, prefill = self.chat.prompt(ask(self.task.build_prompt, first))
-        group = [Episode(problem, prefill=prefill) for _ in range(size)]
-        for episode in group:
-            episode.state = deepcopy(first.state)
-            episode.extend(prompt)
+    async def start_group(self, problem: Problem, cfg: Config, evaluating: bool) -> Group:
+        """G episodes that share a first prompt, each with its own copy of the task's state."""
+        first = Episode(problem, evaluating=evaluating)
+        messages = await asyncio.to_thread(self.task.build_prompt, problem, [], first)
+        prompt, prefill = self.chat.prompt(messages)
+        group = []
+        for _ in range(cfg.group_size):
+            state = deepcopy(first.state)
+            group.append(Episode(problem, prefill=prefill, evaluating=evaluating, state=state))
+            group[-1].extend(prompt)
         return group
 
-    def params(self, cfg: Config, seed: int, top_p: float) -> Any:
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
+    async def play_group(self, group: Group, cfg: Config, label: str, top_p: float) -> None:
+        plays = [self.play(episode, cfg, f"{label}.{g}", top_p) for g, episode in enumerate(group)]
+        await asyncio.gather(*plays)
+        if self.task.needs_group:  # a reward that compares the episodes has waited for them all
+            await asyncio.gather(*[self.grade(episode, group) for episode in group])
+        for episode in group:
+            episode.state = {}  # it may hold what cannot be saved, or sent to another rank
 
-        return SamplingParams(
+    async def play(self, episode: Episode, cfg: Config, label: str, top_p: float) -> None:
+        """One episode: the model replies and the task answers, until either is done."""
+        problem, replies = episode.problem, episode.replies
+        while True:
+            seed = random.Random(f"{cfg.seed} {label} {len(replies)}").getrandbits(63)
+            reply = await self.engine.generate(episode.tokens, self.params(cfg, seed, top_p))
+            # We keep the very tokens that were sampled: their text may encode to different ones.
+            episode.extend(reply.token_ids, reply.logprobs.logprobs)
+            episode.lengths.append(len(reply.token_ids))
+            episode.truncated = reply.finish_reason == "length"
+            replies.append(episode.prefill + self.chat.text_of(reply))
+            if episode.truncated or len(replies) == cfg.max_turns:
+                break
+
+            messages = await asyncio.to_thread(self.task.build_prompt, problem, replies, episode)
+            if not messages:
+                break
+            prompt, episode.prefill = self.chat.next_prompt(messages, after=episode.tokens[-1])
+            if len(episode.tokens) + len(prompt) >= cfg.max_model_len:
+                episode.truncated = True
+                break
+            episode.extend(prompt)
+
+        if not self.task.needs_group:
+            await self.grade(episode)
+
+    async def grade(self, episode: Episode, group: Group | None = None) -> None:
+        """The reward is the sum of its named parts. One named like "_turns" is only logged."""
+        problem, replies = episode.problem, episode.replies
+        episode.parts = await asyncio.to_thread(self.task.reward, problem, replies, episode, group)
+        episode.reward = sum(value for part, value in episode.parts.items() if part[0] != "_")
+
+    def params(self, cfg: Config, seed: int, top_p: float) -> Any:
+        return engine.sampling_params(
             temperature=cfg.temperature,
-            top_p=top_p,  # 1 in training: the loss assumes that any token could have been chosen
+            top_p=top_p,
             max_tokens=cfg.max_tokens,
+            stop=list(cfg.stop),
             stop_token_ids=self.chat.stop_tokens,  # besides the model's own EOS tokens
             seed=seed,
-            logprobs=0,  # only the chosen token's
-            flat_logprobs=True,
-            stop=list(cfg.stop),
-            detokenize=bool(cfg.stop),  # vLLM needs the text only to find a stop string
-            skip_special_tokens=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
         )
-
-    def end_turn(self, episode: Episode, reply: Any, cfg: Config) -> bool:
-        """Record a reply. Then add the next prompt and return True, or grade and return False."""
-        # We keep the very tokens that were sampled: their text may encode to different ones.
-        episode.extend(reply.token_ids, reply.logprobs.logprobs)
-        episode.lengths.append(len(reply.token_ids))
-        episode.truncated = reply.finish_reason == "length"
-        episode.replies.append(episode.prefill + self.chat.text_of(reply))
-
-        may_go_on = not episode.truncated and len(episode.replies) < cfg.max_turns
-        if may_go_on and (messages := ask(self.task.build_prompt, episode)):
-            prompt, episode.prefill = self.chat.prompt(messages, first=False)
-            if prompt[0] == episode.tokens[-1] and prompt[0] in self.chat.stop_tokens:
-                prompt = prompt[1:]  # the model has written the end-of-turn token itself
-            if len(episode.tokens) + len(prompt) < cfg.max_model_len:
-                episode.extend(prompt)
-                return True
-            episode.truncated = True
-
-        if not needs_group(self.task):
-            self.grade(episode)
-        return False
-
-    def grade(self, episode: Episode, group: Group | None = None) -> None:
-        # The reward is the sum of its named parts. One named like "_turns" is only logged.
-        episode.parts = ask(self.task.reward, episode, group)
-        episode.reward = sum(value for part, value in episode.parts.items() if part[0] != "_")
 
 
 # ---- 3. Advantages: which episodes were better ---------------------------------------------------
-# A reward of 1 is news on a hard problem and routine on an easy one. PPO, GRPO's predecessor,
-# trains a second network to tell which. GRPO asks the other attempts at the same problem:
+# We want the gradient of the expected reward, J = sum(p(y) * r(y)) over all replies y. The reward
+# has no gradient, but the model's probability p does, and grad(p) = p * grad(log p). So
+#
+#     grad(J) = sum(p(y) * r(y) * grad(log p(y))) = the mean of r * grad(log p) over sampled replies
+#
+# That is the *policy gradient*: make each reply more likely, in proportion to its reward. It is
+# noisy, since a reward of 1 is news on a hard problem and routine on an easy one. So we subtract a
+# *baseline* b, the reward to expect. Probabilities add up to 1, so on average that changes nothing:
+#
+#     sum(p(y) * b * grad(log p(y))) = b * grad(sum(p(y))) = b * grad(1) = 0
+#
+# What is left, r - b, is the *advantage*. PPO trains a second network to predict b. GRPO takes the
+# group's mean, which includes the episode's own reward and so shrinks the gradient by (G - 1) / G.
+# It then divides by the group's standard deviation, so that the reward's scale does not matter:
 #
 #     A = (r - mean(r)) / std(r)        [1, 0, 0, 0] -> [1.73, -0.58, -0.58, -0.58]
 
@@ -309,8 +307,8 @@ def group_advantages(rewards: Tensor, kept: Tensor, scale: bool) -> Tensor:
     advantages = torch.zeros_like(rewards)
     for p in range(len(rewards)):
         r = rewards[p, kept[p]]
-        # Equal rewards say nothing about which episode was better: the group is *tied*, and A is
-        # 0. We test for that, since dividing by a std near 0 would magnify rounding errors.
+        # If all rewards are equal the group is *tied*: none beats the baseline, A is 0, and there
+        # is no gradient. We test for it, since dividing by a std near 0 magnifies rounding errors.
         if len(r) and r.max() - r.min() >= 1e-12:
             # Scaling inflates a near tie's differences, so Dr. GRPO (arXiv:2503.20783) omits it.
             std = r.std(correction=0) + 1e-8 if scale else 1.0
@@ -324,6 +322,11 @@ def table(groups: Sequence[Group], value: Callable[[Episode], float]) -> Tensor:
     return torch.tensor(rows or [[]], dtype=torch.float64)
 
 
+def is_kept(episode: Episode, cfg: Config) -> bool:
+    """An episode that was cut off may have been on its way to the answer, so we may ignore it."""
+    return not (episode.truncated and cfg.mask_truncated)
+
+
 def assign_advantages(groups: Sequence[Group], cfg: Config) -> None:
     rewards = table(groups, lambda e: e.reward)
     if cfg.overlong_tokens:  # a penalty that grows near the cap teaches the model to end in time
@@ -335,19 +338,14 @@ def assign_advantages(groups: Sequence[Group], cfg: Config) -> None:
             episode.advantage = advantage
 
 
-def is_kept(episode: Episode, cfg: Config) -> bool:
-    """An episode that was cut off may have been on its way to the answer, so we may ignore it."""
-    return not (episode.truncated and cfg.mask_truncated)
-
-
 def is_tied(group: Group) -> bool:
     return not any(np.any(episode.advantage) for episode in group)  # a fork may give A per token
 
 
 # ---- 4. Loss weights: what counts, and how much --------------------------------------------------
-# We take the loss's mean as a weighted sum:  loss = sum(weight * a token's loss).  So one number
-# says whether a token counts, and how much. It is 0 for a token that the model did not choose, and
-# for an episode that we leave out. The others share the step: plainly, weight = 1 / their number.
+# We take the loss's mean as a weighted sum:  loss = sum(weight * a token's loss).  One number is
+# then both the loss mask and the *loss normalization*. It is 0 for a token that the model did not
+# choose, and for an episode that we leave out. For the others it is, by default, 1 / their number.
 #
 # With the weights fixed for the whole step, we can compute that sum in pieces (*micro-batches*),
 # on many ranks, and get the same gradient.
@@ -362,22 +360,30 @@ def loss_weights(lengths: Tensor, cfg: Config) -> Tensor:
         divisor = lengths * counts.sum()
     elif cfg.average == "prompt":  # every group does (ScaleRL, arXiv:2510.13786)
         divisor = lengths.sum(dim=1, keepdim=True) * counts.any(dim=1).sum()
-    else:  # a divisor that the model's replies cannot move (Dr. GRPO)
+    else:  # a divisor that the replies' lengths cannot move (Dr. GRPO)
         divisor = torch.tensor(lengths.numel() * cfg.max_turns * cfg.max_tokens)
     return counts.double() / divisor.clamp(min=1)
 
 
 def assign_weights(groups: Sequence[Group], cfg: Config) -> None:
+    # A tied group has no policy gradient, but it can still count in the mean. `cfg.tied` chooses:
+    #
+    #     train      compute it like any other group, as a loss term of your own may need
+    #     skip       the same update, faster: unless a KL term needs the group, do not compute it
+    #     drop       leave it out of the mean too, so that the other groups weigh more
+    #     resample   it never gets here: the queue has replaced it with another (section 9)
+    if cfg.tied == "drop":
+        groups = [group for group in groups if not is_tied(group)]
     lengths = table(groups, lambda e: sum(e.lengths) if is_kept(e, cfg) else 0)
-    if cfg.tied == "drop":  # tied groups have nothing to teach, and would only dilute the mean
-        lengths[[is_tied(group) for group in groups]] = 0
     for group, weights in zip(groups, loss_weights(lengths, cfg)):
+        skipped = cfg.tied == "skip" and is_tied(group) and not cfg.kl_coef
         for episode, weight in zip(group, weights.tolist()):
-            episode.weight = weight
+            episode.weight = 0.0 if skipped else weight
 
 
 # ---- 5. Log-probabilities ------------------------------------------------------------------------
-# To make a token more likely we need its log-probability again, this time with a gradient.
+# A reply's log p is the sum of its tokens' log-probabilities. vLLM gave us those, but with no
+# gradient, so we pass the episodes through the policy and compute them again.
 #
 # Shapes: E episodes, T positions, N tokens that the model chose, V tokens in the vocabulary.
 
@@ -405,7 +411,8 @@ def read_logits(
 def padded_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: Config) -> Tensor:
     """`read_logits` at the N tokens that the model chose, which are those in `mask`, (E, T)."""
     tokens = padded([e.tokens for e in episodes], model.device, int)  # (E, T)
-    logits = model(tokens, use_cache=False).logits  # (E, T, V); no real token sees the padding
+    with fp32_head(model) if cfg.fp32_head else nullcontext():
+        logits = model(tokens, use_cache=False).logits  # (E, T, V); no real token sees the padding
     predicts_chosen = mask.roll(-1, dims=1)  # the logits at t predict the token at t + 1
     return read_logits(logits[predicts_chosen], tokens[mask], cfg.temperature)
 
@@ -415,7 +422,9 @@ def token_logprobs(
 ) -> tuple[Tensor, ...]:
     """Log-probabilities and entropies at the tokens that the model chose, else 0. Each (E, T)."""
     mask = padded([e.mask for e in episodes], model.device, bool)
-    if models.tree_serves(model.config):  # the same numbers, faster: shared prompts are run once
+    # The prefix tree gives `padded_logprobs`' numbers faster: it has no padding, and computes a
+    # shared prompt once. A run checks that they agree. If you edit that, pass --no-prefix-tree.
+    if tree.is_used(model, cfg):
         values = tree.logprobs(model, episodes, cfg, read_logits, with_entropy)
     else:
         values = padded_logprobs(model, episodes, mask, cfg)
@@ -428,33 +437,36 @@ def token_logprobs(
 #
 #     -(A * logp)
 #
-# Descending its gradient raises the log-probability of each token of an episode with A > 0, and
-# lowers it where A < 0. That is the *policy gradient*. `grpo_loss` refines it in three ways.
-# With one update on new episodes, an exact sampler and no KL term, its gradient is the same.
+# since descending it follows the policy gradient of section 3: it raises the log-probability of
+# each token of an episode with A > 0, and lowers it where A < 0.
+#
+# `grpo_loss` refines that in three ways. At the defaults the first is idle, the second corrects
+# only rounding, and the third is a weak pull: so the gradient is very nearly that of -(A * logp).
 
 
 def grpo_loss(
-    logp: Tensor,  # (E, T) the policy's log-probability of each token; has a gradient
+    logp: Tensor,  # (E, T) each token's log-probability under the policy now; has a gradient
     entropy: Tensor,  # (E, T) the policy's entropy there; has a gradient, for you to use
-    old: Tensor,  # (E, T) logp before this step's updates
-    sampled: Tensor,  # (E, T) logp as vLLM recorded it while sampling
-    ref: Tensor,  # (E, T) the reference's log-probability
+    old: Tensor,  # (E, T) logp under the weights that sampled the episode (refinement 1)
+    sampled: Tensor,  # (E, T) the same, but as vLLM computed it (refinement 2)
+    ref: Tensor,  # (E, T) logp under the reference (refinement 3)
     advantages: Tensor,  # (E, 1)
     weights: Tensor,  # (E, T) how much each token counts; 0 for prompts and padding
     cfg: Config,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """A micro-batch's part of the loss, and sums that the log divides by their `tokens`."""
+    """A micro-batch's part of the loss, and (E, T) diagnostics for the log."""
     # Zero what does not count before any exp: an overflow times a weight of 0 would be NaN.
     mask = weights > 0
     logp, old, sampled, ref = (x.masked_fill(~mask, 0.0) for x in (logp, old, sampled, ref))
 
-    # 1. The policy may have been updated since it sampled these episodes. So we weight a token by
-    # how much more likely it has become, and maximize  A * ratio  in place of  A * logp:
+    # 1. Section 3 assumed that the policy sampled these episodes: that we are *on-policy*. If it
+    # has been updated since, we are *off-policy*, and some tokens are in the batch more often than
+    # it would now choose them, and some less. The *importance ratio* reweights each to match:
     #
-    #     ratio = p / p_old = exp(logp - old),   so that   grad(ratio) = ratio * grad(logp)
+    #     ratio = p / p_old = exp(logp - old),   and   grad(ratio) = ratio * grad(logp)
     #
-    # Before any update `old` is logp detached: the ratio is 1, and its gradient is grad(logp).
-    # The ratio can only be trusted near 1, and each loss limits it in its own way.
+    # So we maximize  A * ratio  in place of  A * logp.  On-policy, `old` is logp detached: the
+    # ratio is 1, and its gradient is grad(logp). Far from 1 it is noisy, so each loss limits it.
     ratio = (logp - old).exp()
     if cfg.loss == "clip":  # PPO: a token that has moved far enough gets no more gradient
         #     objective = min(ratio * A, clip(ratio, 1 - low, 1 + high) * A)   caps gains only
@@ -465,23 +477,24 @@ def grpo_loss(
         objective = ratio.detach().clamp(max=cfg.cispo_cap) * advantages * logp
         limited = ratio > cfg.cispo_cap
 
-    # 2. vLLM's kernels round differently, so the episodes come from a slightly different policy
-    # even before any update. The same kind of ratio, p_old / p_sampler, corrects for it.
+    # 2. vLLM's kernels round differently, so the episodes are slightly off-policy even before any
+    # update. A second ratio, p_old / p_sampler, corrects that (*truncated importance sampling*).
     objective = objective * (old - sampled).exp().clamp(max=cfg.sampler_cap)
 
     # 3. A policy that chases only reward can drift into text that pleases the grader and nobody
     # else. So we penalize how far its probabilities have moved from the reference's. That is the
-    # KL divergence, which we estimate at each token as
+    # KL divergence, the mean of  logp - ref,  which we estimate at each token as
     #
-    #     kl = exp(d) - d - 1,   d = ref - logp        (never negative, and 0 where they agree)
+    #     kl = exp(d) - d - 1,   d = ref - logp    (exp(d) - 1 averages 0, and keeps kl from < 0)
     d = (ref - logp).clamp(max=10)  # past that, no gradient: one exp(d) would swamp all others
     kl = d.exp() - d - 1
 
     # The optimizer minimizes, so the objective enters with a minus, and `weights` take the mean.
     loss = (weights * (cfg.kl_coef * kl - objective)).sum()
 
-    sums = {"tokens": mask, "kl": kl, "clip_frac": limited, "logprob_gap": (old - sampled).abs()}
-    return loss, {name: value.detach().sum() for name, value in sums.items()}
+    # Each is logged as its mean over the tokens that count or, if its name ends in _max, its most.
+    diagnostics = {"kl": kl, "clip_frac": limited}
+    return loss, diagnostics
 
 
 # ---- 7. Train: episodes to new weights -----------------------------------------------------------
@@ -493,10 +506,10 @@ def load_model(cfg: Config, device: torch.device) -> Any:
 
     dtype = memory.dtype_name(cfg, device.type == "cuda")
     folder = models.model_folder(cfg.model, dtype)
+    attention = tree.attention(folder, cfg.prefix_tree)
     model: Any = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation=tree.attention(folder)
+        folder, dtype=dtype, attn_implementation=attention
     )
-    model.name_or_path = cfg.model  # what an adapter records as its base
     return model.to(device)
 
 
@@ -516,6 +529,15 @@ def deepspeed_settings(cfg: Config, device: torch.device) -> dict[str, Any]:
         "managed_gradient_accumulation": False,  # any number of backward passes, then an update
         **process.DEEPSPEED_REQUIRES,
     }
+
+
+@dataclass
+class MicroBatch:
+    """The episodes of one backward pass. A step's first update fills in what the others reuse."""
+
+    episodes: Sequence[Episode]
+    old: Tensor | None = None
+    ref: Tensor | None = None
 
 
 class Trainer:
@@ -549,70 +571,61 @@ class Trainer:
             model=self.wrapped, optimizer=adam, config=deepspeed_settings(cfg, device)
         )
 
+    @timed("train")
+    def update(self, groups: Sequence[Group], cfg: Config, lr: float) -> dict[str, float]:
+        """Learn from one step's groups. Every rank is given them all, and takes a share."""
+        log = UpdateMetrics(groups, lr)
+        shares = tree.share_out(self.model, groups, cfg, Episode)  # only episodes with a weight
+        batches = [MicroBatch(episodes) for episodes in shares]
+        if not batches:  # no update at all: Adam's momentum would still move the weights
+            return log.results()
+
+        self.engine.optimizer.param_groups[0]["lr"] = lr
+        for _ in range(cfg.updates_per_step):
+            for batch in batches:
+                self.backward(batch, cfg, log)
+            log.check_gap()  # stops the run if the sampler and the policy are not the same model
+            self.engine.step()  # changes nothing if the gradient is not finite
+            log.add_update(self.engine.get_global_grad_norm())
+        return log.results()
+
+    def backward(self, batch: MicroBatch, cfg: Config, log: UpdateMetrics) -> None:
+        """Gather `grpo_loss`'s arguments for a micro-batch, and add its gradient to the others."""
+        episodes, device = batch.episodes, self.model.device
+        advantages = padded([[e.advantage] for e in episodes], device)  # (E, 1)
+        weights = padded([e.weight * np.array(e.mask) for e in episodes], device)  # (E, T)
+        sampled = padded([e.logprobs for e in episodes], device)  # (E, T)
+
+        if cfg.kl_coef and batch.ref is None:
+            batch.ref = self.reference_logprobs(episodes, cfg)
+        logp, entropy = token_logprobs(self.model, episodes, cfg)
+        ref = logp.detach() if batch.ref is None else batch.ref  # with no reference, the KL is 0
+
+        # At the first update, the policy still has the weights that sampled this step's episodes,
+        # so `old` is logp itself. An earlier step's weights are gone, so we use vLLM's record.
+        fresh = padded([[e.age == 0] for e in episodes], device, bool)  # (E, 1)
+        if batch.old is None:
+            batch.old = torch.where(fresh, logp.detach(), sampled)
+        old = batch.old
+
+        loss, diagnostics = grpo_loss(logp, entropy, old, sampled, ref, advantages, weights, cfg)
+        # `weights` already take the mean, so we undo DeepSpeed's averaging over ranks and passes.
+        self.engine.backward(loss * ranks.count(), scale_wrt_gas=False)
+
+        log.add_tokens(diagnostics, weights > 0, has_reference=batch.ref is not None)
+        log.add_gap(old - sampled, fresh & (weights > 0))
+
     @torch.no_grad()
     def reference_logprobs(self, episodes: Sequence[Episode], cfg: Config) -> Tensor:
         with self.wrapped.disable_adapter() if cfg.lora_rank else nullcontext():
             model = self.reference or self.model  # with LoRA off, the policy is the reference
             return token_logprobs(model, episodes, cfg, with_entropy=False)[0]
 
-    def backward(self, batch: Sequence[Episode], fixed: dict[str, Tensor], cfg: Config) -> Any:
-        """Add a micro-batch's gradient to the engine's. Returns the loss's sums for the log."""
-        # `fixed` carries this micro-batch's `old` and `ref` from a step's first update to the rest.
-        if cfg.kl_coef and "ref" not in fixed:
-            fixed["ref"] = self.reference_logprobs(batch, cfg)
-        logp, entropy = token_logprobs(self.model, batch, cfg)
-        sampled = padded([e.logprobs for e in batch], logp.device)  # (E, T)
-        # A fresh episode's `old` is the first update's logp. An episode from an earlier step came
-        # from weights that we no longer have, so we take the sampler's word for it.
-        fresh = padded([[e.age == 0] for e in batch], logp.device, bool)  # (E, 1)
-        old = fixed.setdefault("old", torch.where(fresh, logp.detach(), sampled))
-        ref = fixed.get("ref", logp.detach())  # with no reference, the KL is 0
-        advantages = padded([[e.advantage] for e in batch], logp.device)  # (E, 1)
-        weights = padded([e.weight * np.array(e.mask) for e in batch], logp.device)  # (E, T)
-
-        loss, sums = grpo_loss(logp, entropy, old, sampled, ref, advantages, weights, cfg)
-        # `weights` already take the mean, so we undo DeepSpeed's averaging over ranks and passes.
-        self.engine.backward(loss * ranks.count(), scale_wrt_gas=False)
-        return sums | {"fresh_tokens": (fresh & (weights > 0)).sum()}  # the gap's divisor
-
-    def update(self, groups: Sequence[Group], cfg: Config, lr: float) -> dict[str, float]:
-        """Learn from one step's groups. Every rank is given them all, and takes a share."""
-        # With no KL, a tied group has no gradient. "skip" saves its work, and the update is the
-        # same. If you add a loss term that should reach it, such as entropy, use --tied train.
-        if cfg.tied == "skip" and not cfg.kl_coef:
-            groups = [group for group in groups if not is_tied(group)]
-        episodes = [e for group in ranks.share(groups) for e in group if e.weight]
-        shared = models.tree_serves(self.model.config)  # is a group's prompt run only once?
-        batches = tree.micro_batches(episodes, cfg.micro_batch_tokens, shared)
-        # Ranks exchange gradients in every backward pass, so one with less to do adds blank passes.
-        blank = Episode({}, tokens=[0, 0], mask=[False, True], logprobs=[0.0, 0.0])
-        batches += [tree.MicroBatch([blank])] * (max(ranks.gather(len(batches))) - len(batches))
-
-        self.engine.optimizer.param_groups[0]["lr"] = lr
-        fixed: list[dict[str, Tensor]] = [{} for _ in batches]
-        totals, norms = Counter[str](), []
-        # With nothing to learn on any rank we make no update: Adam's momentum would move weights.
-        for _ in range(cfg.updates_per_step if batches else 0):
-            sums = [self.backward(batch, fixed[i], cfg) for i, batch in enumerate(batches)]
-            totals.update(ranks.total(sums))
-            check_gap(totals["logprob_gap"] / max(1, totals["fresh_tokens"]))
-            self.engine.step()  # changes nothing if the gradient is not finite
-            norms.append(float(self.engine.get_global_grad_norm()))
-        return {"lr": lr, **update_metrics(totals, norms)}
-
-
-def check_gap(gap: float) -> None:
-    """Rounding alone gives the sampler's logp a gap of up to 0.04. Five times that is a fault."""
-    if gap > 0.2:
-        raise UserError(
-            f"The sampler's log-probabilities are {gap:.2f} from the policy's on average, so they "
-            "are not the same model. Check any edit to the sync or the log-probabilities."
-        )
-
 
 def learning_rate(step: int, cfg: Config) -> float:
     warmup = min(1, step / max(1, cfg.warmup_steps))
-    decayed = max(0, step - max(0, cfg.steps - cfg.decay_steps)) / max(1, cfg.decay_steps)
+    decay_start = max(0, cfg.steps - cfg.decay_steps)
+    decayed = max(0, step - decay_start) / max(1, cfg.decay_steps)
     return cfg.lr * warmup * (1 - 0.9 * decayed)
 
 
@@ -621,60 +634,23 @@ def learning_rate(step: int, cfg: Config) -> float:
 # weights and its cache. It wakes with empty tensors, and we fill them from the policy's.
 
 
-@torch.no_grad()
-def plain_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
-    """The model's weights under their usual names, with any adapters merged into copies."""
-    models.check_adapters(model)
-    noise = torch.Generator(model.device).manual_seed(0)
-    for name, weight in model.named_parameters():
-        if name.endswith(".base_layer.weight"):
-            layer = model.get_submodule(name.removesuffix(".base_layer.weight"))
-            A, B = layer.lora_A.default.weight.float(), layer.lora_B.default.weight.float()
-            change = layer.scaling["default"] * B @ A
-            merged = weight.float() + (change.T if layer.fan_in_fan_out else change)
-            # Rounding to the nearest bfloat16 would erase a young adapter. Rounding up or down at
-            # random keeps it on average.
-            weight = models.rounded(merged, weight.dtype, noise)
-        if ".lora_" not in name:
-            yield name.replace(".base_layer", ""), weight.detach()
-
-
+@timed("sync")
 def sync(model: Any, llm: Any) -> None:
-    """Wake a sleeping vLLM with the model's weights, and check that they arrived."""
-
-    def finish(served: Any) -> list[bool]:
-        process.repack_head(served)
-        # vLLM fuses and repacks some tensors. The others must equal ours, bit for bit.
-        theirs = dict(served.named_parameters())
-        pairs = ((ours, theirs[name]) for name, ours in plain_weights(model) if name in theirs)
-        return [torch.equal(ours, copy) for ours, copy in pairs if ours.shape == copy.shape]
-
+    """Wake vLLM with the model's weights. `plain_weights` merges any adapters into copies."""
     llm.wake_up(tags=["weights"])
     llm.collective_rpc("reload_weights", kwargs={"weights_iterator": plain_weights(model)})
-    (arrived,) = llm.apply_model(finish)
-    if not arrived or not all(arrived):
-        raise RuntimeError("The sync failed: the sampler's weights are not the policy's.")
+    engine.finish_reload(llm, plain_weights(model))  # and check that they arrived, bit for bit
     llm.wake_up(tags=["kv_cache"])
     if not llm.reset_prefix_cache():  # what the old weights computed must not be reused
         raise RuntimeError("The sync failed: vLLM did not clear its prefix cache.")
 
 
-@contextmanager
-def guard(llm: Any) -> Iterator[None]:
-    """Around a sleep and a sync of the weights that vLLM has, its outputs must stay the same."""
-    before = models.probe(llm)
-    yield
-    gap = np.abs(np.subtract(models.probe(llm), before)).mean()
-    if not gap < (0.02 if process.has_gpu() else 1e-3):
-        raise UserError(f"A sync corrupts this model in vLLM, by {gap:.3f}. See docs/models.md.")
-
-
 # ---- 9. The queue: sampling ahead ----------------------------------------------------------------
-# On a GPU, a pass through the model costs about the same for 8 replies as for 128, and sampling
-# lasts until the longest reply ends. So sampling K steps' problems at once costs little more than
-# sampling one's. The price is that later steps train on *stale* episodes, from a policy up to K - 1
-# steps old, which is what the loss's ratio is for.
+# With the defaults, a step samples P groups and trains on them, and the queue only hands them on.
 #
+# But on a GPU, a pass through the model costs about the same for 8 replies as for 128. So sampling
+# K steps' problems at once costs little more than sampling one's. The price is that later steps
+# train off-policy, on *stale* episodes up to K - 1 steps old, which is what the ratio is for.
 # The queue also lets a step pass over tied groups, and take others (DAPO's *dynamic sampling*).
 
 MOST_DRAWS = 8  # a step looks at no more than this many times P groups
@@ -682,148 +658,140 @@ MOST_DRAWS = 8  # a step looks at no more than this many times P groups
 
 @dataclass
 class Queue:
-    groups: list[Group] = field(default_factory=list)  # sampled, and not yet looked at
+    groups: list[Group] = field(default_factory=list)  # sampled, and waiting for a step
     sampled_at: int = 0  # the step that sampled them
     draws: int = 0  # how many times P problems have been drawn
+    seen: list[Group] = field(default_factory=list)  # those that this step has looked at
+    taken: list[Group] = field(default_factory=list)  # of those, the ones it will train on
 
-    def take(
-        self, step: int, sample: Callable[[range], list[Group]], cfg: Config
-    ) -> tuple[list[Group], list[Group]]:
-        """The P groups that this step trains on, and all those that it looked at."""
-        P, K = cfg.prompts_per_step, cfg.steps_per_sample
-        taken, seen = list[Group](), list[Group]()
-        while len(taken) < P:
-            if len(seen) == MOST_DRAWS * P:
-                say(f"Step {step} trains on {len(taken)} of {P} groups: too many others were tied.")
+    def fill(self, step: int, cfg: Config) -> bool:
+        """Give this step waiting groups until it has P. Returns False if they run out first."""
+        P = cfg.prompts_per_step
+        while len(self.taken) < P:
+            if len(self.seen) == MOST_DRAWS * P:
+                say(f"Step {step} trains on {len(self.taken)} of {P} groups: the others were tied.")
                 break
             if not self.groups:
-                self.groups = sample(range(self.draws + 1, self.draws + 1 + K))
-                self.sampled_at, self.draws = step, self.draws + K
-                assign_advantages(self.groups, cfg)
-            group, *self.groups = self.groups
+                return False
+            group = self.groups.pop(0)
             for episode in group:
                 episode.age = step - self.sampled_at
-            seen.append(group)
+            self.seen.append(group)
             if cfg.tied != "resample" or not is_tied(group):
-                taken.append(group)
+                self.taken.append(group)
+        return True
+
+    def draw(self, data: Data, step: int, cfg: Config) -> tuple[list[Problem], str]:
+        """The next K times P problems, and a label for their seeds."""
+        label, problems = f"step {self.draws + 1}", []
+        for _ in range(cfg.steps_per_sample):
+            self.draws += 1
+            problems += data.draw(self.draws, step)
+        return problems, label
+
+    def add(self, groups: list[Group], step: int) -> None:
+        self.groups, self.sampled_at = groups, step
+
+    def take(self) -> tuple[list[Group], list[Group]]:
+        """The groups that this step trains on and, for the log, all that it looked at."""
+        taken, seen = self.taken, self.seen
+        self.taken, self.seen = [], []
         return taken, seen
 
 
-# ---- 10. Checkpoints -----------------------------------------------------------------------------
-# Problems, seeds and the learning rate all follow from counts, and the reference is the start
-# model. So the weights, the optimizer's state and the queue are all that a resume needs.
+# ---- 10. The loop --------------------------------------------------------------------------------
 
 
-def save(trainer: Trainer, chat: Chat, folder: Path, queue: Queue | None = None) -> None:
-    def plain(episode: Episode) -> dict[str, Any]:  # asdict would flatten a problem's objects too
-        return {f.name: getattr(episode, f.name) for f in fields(episode)}
-
-    groups = [list(map(plain, group)) for group in queue.groups] if queue else []
-    state = {"queue": vars(queue) | {"groups": groups}} if queue else {}
-    trainer.engine.save_checkpoint(
-        folder, "resume", state, save_latest=False, exclude_frozen_parameters=True
-    )
-    if ranks.is_first():
-        weights = {name: w.to("cpu", copy=True) for name, w in plain_weights(trainer.model)}
-        models.save_model(trainer.model, weights, chat.tokenizer, chat.stop_tokens, folder)
-        if trainer.wrapped is not trainer.model:
-            trainer.wrapped.save_pretrained(folder / "adapter", save_embedding_layers=False)
-
-
-def restore(trainer: Trainer, folder: Path) -> Queue | None:
-    _, state = trainer.engine.load_checkpoint(folder, "resume", load_module_strict=False)
-    if saved := state.get("queue"):
-        groups = [[Episode(**values) for values in group] for group in saved["groups"]]
-        return Queue(groups, saved["sampled_at"], saved["draws"])
-    return None
-
-
-# ---- 11. The loop --------------------------------------------------------------------------------
-
-
+@timed("eval")
 def evaluate(sampler: Sampler, data: Data, cfg: Config) -> dict[str, float]:
-    """One try at each problem that training never sees, with the same seeds every time."""
-    once = replace(cfg, group_size=1, temperature=cfg.eval_temperature)
-    metrics: dict[str, float] = {}
+    """Score the problems that training never sees, with the same seeds every time."""
+    tries = eval_samples(cfg, sampler.task)
+    exam = replace(cfg, group_size=tries, temperature=cfg.eval_temperature)
+    scores: dict[str, float] = {}
     for name, problems in data.eval_sets.items():
-        metrics |= eval_metrics(name, sampler.sample(problems, once, label=name), cfg.eval_by)
-    return metrics
+        groups = sampler.sample(problems, exam, label=name, evaluating=True)
+        scores |= eval_metrics(name, groups, cfg.eval_by)
+    return scores
+
+
+def is_due(step: int, every: int, cfg: Config) -> bool:
+    return every > 0 and (step % every == 0 or step == cfg.steps)
 
 
 def run(cfg: Config) -> None:
-    # Whatever can be refused is refused before any weights load.
+    """Set everything up, and `train`. Whatever can be refused is refused before weights load."""
+    folder = RunFolder(cfg, script=Path(__file__))
     task = Task(cfg)
-    models.check_type(cfg.model)
+    model_types.check_type(cfg.model)
     chat = Chat(models.tokenizer(cfg.model), cfg.thinking)
-    data = Data(cfg, task, chat.encode)
+    data = folder.read_data(task, chat)  # a resume gets the problems that the run stored
     if cfg.dry_run:
-        return memory.describe(cfg, chat.tokenizer.decode(data.example), data.train[0])
-    folder = RunFolder(cfg, data.fingerprint, sources=[Path(__file__), task.path])
+        return folder.describe()
 
     device = process.start()
     sampler = Sampler(task, chat, vllm_settings(cfg, device))
-    with guard(sampler.llm):
-        sampler.llm.sleep(level=2)  # level 2: give up the weights as well as the cache
+    with engine.guard(sampler.llm):  # a first sleep and sync must not change vLLM's outputs
+        sampler.engine.sleep()
         trainer = Trainer(cfg, device)
+        tree.compare(trainer.model, token_logprobs, Episode, data.example, cfg)
         sync(trainer.model, sampler.llm)
-    queue = Queue(draws=folder.step)
+
+    # Problems, seeds and the learning rate all follow from counts, and the reference is the start
+    # model. So a checkpoint needs only the weights, the optimizer's state and the queue.
+    queue = Queue()
     if folder.checkpoint:
-        sampler.llm.sleep(level=2)
-        queue = restore(trainer, folder.checkpoint) or queue
-        if folder.changed.keys() & {"group_size", "temperature", "max_tokens", "task_args"}:
-            queue.groups = []  # they were sampled by other rules
+        sampler.engine.sleep()
+        queue = folder.restore(trainer, Queue, Episode)
         sync(trainer.model, sampler.llm)
-    folder.open()
-    if cfg.curriculum:  # how often does the start model solve each problem, in 8 tries?
-        tries = partial(sampler.sample, cfg=replace(cfg, group_size=8))
-        data.follow_curriculum(folder.pass_rates(lambda: data.pass_rates(tries)))
 
-    def wake() -> None:
-        if sampler.llm.llm_engine.is_sleeping():
-            with report.timed("sync"):
-                sync(trainer.model, sampler.llm)
+    with folder, Report(cfg, folder, chat, sampler.engine) as report:
+        if cfg.curriculum:  # how often does the start model solve each problem, in 8 tries?
+            tries = partial(sampler.sample, cfg=replace(cfg, group_size=8))
+            data.follow_curriculum(folder.pass_rates(lambda: data.pass_rates(tries)))
+        if is_due(folder.step, cfg.eval_every, cfg) and not report.has_scores(folder.step):
+            report.log_scores(folder.step, evaluate(sampler, data, cfg))
+        train(cfg, data, sampler, trainer, queue, folder, report)
+        folder.finish()  # saves the last step, also after a `break`, and makes it model/
 
-    def sample(draws: range) -> list[Group]:  # the queue calls this, in the loop's `step`
-        wake()
-        problems = [problem for draw in draws for problem in data.draw(draw, step)]
-        with report.timed("sample"):
-            return sampler.sample(problems, cfg, label=f"step {draws[0]}")
 
-    with Report(cfg, folder, chat.tokenizer.decode) as report:
-        if folder.step == 0 and cfg.eval_every:
-            report.log(0, evaluate(sampler, data, cfg))
-        for step in range(folder.step + 1, cfg.steps + 1):
-            sampler.passes = 0
-            groups, seen = queue.take(step, sample, cfg)  # may sync and sample; gives advantages
-            assign_weights(groups, cfg)
-            if not sampler.llm.llm_engine.is_sleeping():
-                with report.timed("sync"):
-                    sampler.llm.sleep(level=2)  # hand the GPU to the trainer
-            with report.timed("train"):
-                metrics = trainer.update(groups, cfg, learning_rate(step, cfg))
+def train(
+    cfg: Config,
+    data: Data,
+    sampler: Sampler,
+    trainer: Trainer,
+    queue: Queue,
+    folder: RunFolder,
+    report: Report,
+) -> None:
+    """The pseudocode at the top of this file."""
+    report.start_clock()
+    for step in range(folder.step + 1, cfg.steps + 1):
+        while not queue.fill(step, cfg):  # with the defaults, the body runs once a step
+            if sampler.engine.asleep:
+                sync(trainer.model, sampler.llm)  # vLLM gets the newest weights
+            problems, label = queue.draw(data, step, cfg)
+            groups = sampler.sample(problems, cfg, label)  # G attempts at each, and their rewards
+            assign_advantages(groups, cfg)  # better or worse than the rest?
+            queue.add(groups, step)
+        groups, seen = queue.take()
+        assign_weights(groups, cfg)  # how the loss takes its mean
 
-            metrics["staleness"] = sum(group[0].age for group in groups) / max(1, len(groups))
-            metrics |= {"decode_passes": sampler.passes, "sampled_groups": len(seen)}
-            try:
-                if cfg.eval_every and (step % cfg.eval_every == 0 or step == cfg.steps):
-                    wake()
-                    with report.timed("eval"):
-                        metrics |= evaluate(sampler, data, cfg)
-            finally:  # from here until the next update, a fault or a SIGTERM saves this step
-                report.log(step, metrics, seen)
-                folder.step_done(step, partial(save, trainer, chat, queue=replace(queue)))
-            folder.save_if_due()
-        folder.finish()
+        sampler.engine.sleep()  # hand the GPU to the trainer
+        with folder.updating(step, trainer, queue):  # after this, Ctrl-C or a fault saves the step
+            metrics = trainer.update(groups, cfg, learning_rate(step, cfg))  # logp, loss and step
+        report.log(step, metrics, seen)
+
+        if is_due(step, cfg.eval_every, cfg):
+            sync(trainer.model, sampler.llm)
+            scores = evaluate(sampler, data, cfg)
+            report.log_scores(step, scores)
+        if is_due(step, cfg.save_every, cfg):
+            folder.save()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with process.clean_exit():
+    with exits.clean_exit():
         run(settings.parse(Config, argv))
-
-
-def __getattr__(name: str) -> Any:
-    """For programs that import this file's earlier names, such as `compare`."""
-    return moved_name(name, globals())
 
 
 if __name__ == "__main__":

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
 
-from plumbing import models
 from plumbing.messages import UserError
 from plumbing.protocols import Message
 
@@ -15,6 +15,7 @@ from plumbing.protocols import Message
 EARLIER = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@REPLY@"}]
 OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
 EMPTY_THOUGHT = re.compile(r"(<think>\s*)?</think>\s*\Z")
+THINK_TAGS = ("<think>", "</think>")  # a task may write these, even where they are special tokens
 BREAK = "\ufdd0"  # no token may span this mark, which Unicode keeps out of real text
 
 
@@ -28,11 +29,18 @@ class Chat:
 
     def __init__(self, tokenizer: Any, thinking: bool = False) -> None:
         self.tokenizer, self.thinking = tokenizer, thinking
-        special = models.special_tokens(tokenizer)
-        self._special_texts = tokenizer.convert_ids_to_tokens(sorted(special))
+        added = tokenizer.added_tokens_decoder.items()
+        special = {number: token.content for number, token in added if token.special}
+        texts = [re.escape(text) for text in special.values() if text not in THINK_TAGS]
+        self._starts_special = re.compile(f"(?s)(?={'|'.join(texts) or '(?!)'}).")
         # A reply may end with the token that closes a turn, which base models do not list as EOS.
         closing = self.encode(EARLIER[:1], first=False)
         self.stop_tokens = [token for token in closing if token in special][:1]
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters. With it, a text can be known to be too long without encoding it."""
+        return max(map(len, self.tokenizer.get_vocab()))
 
     def encode(self, messages: Sequence[Message], first: bool = True) -> list[int]:
         return self.prompt(messages, first)[0]
@@ -41,19 +49,28 @@ class Chat:
         """The tokens that open an episode or, if not `first`, that follow a reply; and the text
         with which they start the next reply."""
         start = prefill(messages)
-        messages = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+        if messages[-1]["role"] == "assistant":
+            messages = messages[:-1]
+        messages = [{**m, "content": self._as_text(m.get("content") or "")} for m in messages]
         if first:
-            text = self._render([self._as_text(m) if m["role"] == "tool" else m for m in messages])
+            text = self._render(messages)
         else:
-            text = self._render([*EARLIER, *map(self._as_text, messages)]).partition("@REPLY@")[2]
+            text = self._render([*EARLIER, *messages]).partition("@REPLY@")[2]
         if self.tokenizer.chat_template:
             text, start = _one_think_tag(text, start)
 
         has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
-        opening, *pieces = (text + start).split(BREAK)
+        opening, *pieces = (text + self._as_text(start)).split(BREAK)
         tokens = self.tokenizer.encode(opening, add_special_tokens=first and not has_bos)
         for piece in pieces:
             tokens += self.tokenizer.encode(piece, add_special_tokens=False)
+        return tokens, start
+
+    def next_prompt(self, messages: Sequence[Message], after: int) -> tuple[list[int], str]:
+        """`prompt` for a later turn, which follows a reply whose last token was `after`."""
+        tokens, start = self.prompt(messages, first=False)
+        if tokens[0] == after and after in self.stop_tokens:
+            return tokens[1:], start  # the model has closed its turn itself
         return tokens, start
 
     def text_of(self, reply: Any) -> str:
@@ -66,12 +83,9 @@ class Chat:
             return "".join(self.tokenizer.decode(tokens).partition(stop)[:2])
         return self.tokenizer.decode(tokens[:-1])
 
-    def _as_text(self, message: Message) -> Message:
-        """Feedback may quote the model or a web page. An "<|im_end|>" in it must end no turn."""
-        content = message.get("content") or ""
-        for special in self._special_texts:
-            content = content.replace(special, special[0] + BREAK + special[1:])
-        return {**message, "content": content}
+    def _as_text(self, content: str) -> str:
+        """A row, a web page or a quoted reply may hold "<|im_end|>", which must end no turn."""
+        return self._starts_special.sub(lambda first: first[0] + BREAK, content)
 
     def _render(self, messages: Sequence[Message]) -> str:
         template, tools = self.tokenizer.chat_template, messages[0].get("tools") or None
@@ -81,7 +95,6 @@ class Chat:
                     f'The task gives "{key}", which this model\'s chat template would leave out. '
                     "Write them into the messages' text, or choose a model that is made for tools."
                 )
-        messages = [{**message, "content": message.get("content") or ""} for message in messages]
         if not template:
             return "".join(message["content"] + "\n\n" for message in messages)
         options = {"add_generation_prompt": True, "enable_thinking": self.thinking}
@@ -99,8 +112,12 @@ def _one_think_tag(text: str, start: str) -> tuple[str, str]:
     """A template may open <think> itself, or write an empty thought, and so may the task. Leave
     one open tag at most, in `start`, where the reward sees whether the model ever closed it."""
     task_opens = start.lstrip().startswith("<think>")
-    if opened := OPEN_THOUGHT.search(text):
-        if opened[0].startswith(start):
-            return text[: opened.start()], opened[0]
-        return text[: opened.start()], start if task_opens else opened[0] + start
-    return EMPTY_THOUGHT.sub("", text) if task_opens else text, start
+    opened = OPEN_THOUGHT.search(text)
+    if not opened:
+        if task_opens:
+            text = EMPTY_THOUGHT.sub("", text)
+        return text, start
+    text, tag = text[: opened.start()], opened[0]
+    if tag.startswith(start):
+        return text, tag
+    return text, start if task_opens else tag + start

@@ -1,17 +1,14 @@
 """Estimate a run's memory and disk from the model's config alone. docs/memory.md says how."""
 
 import math
-import os
-import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import torch
 
-from plumbing import models, process, ranks
-from plumbing.messages import UserError, say, shorten
-from plumbing.protocols import Settings, extras
+from plumbing import model_types, models, process, ranks
+from plumbing.messages import UserError, say
+from plumbing.protocols import Settings
 
 GIB = 2**30
 H100 = 79.2 * GIB
@@ -30,17 +27,16 @@ def head_chunk(on_gpu: bool) -> int:
 
 
 def dtype_name(cfg: Settings, on_gpu: bool) -> str:
-    return extras(cfg).dtype.replace("auto", "bfloat16" if on_gpu else "float32")
+    return cfg.dtype.replace("auto", "bfloat16" if on_gpu else "float32")
 
 
 def episodes_per_rank(cfg: Settings) -> int:
     """vLLM's batch: the most episodes that training, evaluation or the curriculum asks for."""
-    more = extras(cfg)
-    groups = math.ceil(more.steps_per_sample * cfg.prompts_per_step / ranks.count())
-    held_out = 100 if more.holdout is None else more.holdout
-    others = (more.eval_limit or math.inf) if more.eval_data else 0
-    whole = max(held_out, others) / ranks.count() if more.eval_every else 0
-    whole = FULL_BATCH if more.curriculum == "measure" else min(whole, FULL_BATCH)
+    groups = math.ceil(cfg.steps_per_sample * cfg.prompts_per_step / ranks.count())
+    held_out = 100 if cfg.holdout is None else cfg.holdout
+    others = (cfg.eval_limit or math.inf) if cfg.eval_data else 0
+    whole = max(held_out, others) / ranks.count() if cfg.eval_every else 0
+    whole = FULL_BATCH if cfg.curriculum == "measure" else min(whole, FULL_BATCH)
     return max(groups * cfg.group_size, math.ceil(whole))
 
 
@@ -81,15 +77,15 @@ class Estimate:
 
 def estimate(cfg: Settings, on_gpu: bool, training: bool = True) -> Estimate:
     models.check_context(cfg.model, cfg.max_model_len)
-    more, config = extras(cfg), models.model_config(cfg.model)
-    stated = [more.gpu_gib * GIB] if more.gpu_gib else []
+    config = models.model_config(cfg.model)
+    stated = [cfg.gpu_gib * GIB] if cfg.gpu_gib else []
     found = [torch.cuda.get_device_properties(None).total_memory] if process.has_gpu() else []
     card = min(stated + found, default=H100)
 
     size = 2 if dtype_name(cfg, on_gpu) == "bfloat16" else 4
     parameters, adapter = _parameters(cfg.model)
-    trained, weights = adapter * more.lora_rank or parameters, size * parameters
-    frozen = weights if more.lora_rank or more.kl_coef else 0
+    trained, weights = adapter * cfg.lora_rank or parameters, size * parameters
+    frozen = weights if cfg.lora_rank or cfg.kl_coef else 0
     trainer = frozen + trained * (size + 12 / ranks.count()) if training else 0
 
     text = config.get_text_config()
@@ -98,22 +94,22 @@ def estimate(cfg: Settings, on_gpu: bool, training: bool = True) -> Estimate:
     inner = getattr(text, "intermediate_size", None) or 4 * hidden
     keys = 2 * size * getattr(text, "num_key_value_heads", heads) * head_size  # and values
     layer = size * (4 * inner + 11 * max(hidden, heads * head_size))  # a token's, for its backward
-    if models.tree_serves(config):  # it gathers each episode's keys: up to 8 for each of its tokens
+    if model_types.tree_serves(config):  # it gathers each episode's keys: up to 8 for each of its tokens
         layer += 8 * keys
     per_token = layers * layer
-    if more.gradient_checkpointing:  # each layer's input, and one layer with its gradients
+    if cfg.gradient_checkpointing:  # each layer's input, and one layer with its gradients
         per_token = layers * size * hidden + 2 * layer
-    if not models.tree_serves(config):  # the padded pass makes every logit
+    if not model_types.tree_serves(config):  # the padded pass makes every logit
         per_token += 16 * text.vocab_size
-    activations = per_token * max(more.micro_batch_tokens, cfg.max_model_len)
-    head = 12 * text.vocab_size * hidden if more.fp32_head else 0
+    activations = per_token * max(cfg.micro_batch_tokens, cfg.max_model_len)
+    head = 12 * text.vocab_size * hidden if cfg.fp32_head else 0
     peak = trainer + 4 * trained / ranks.count() + activations + head + TRAINING_BUFFERS + CONTEXT
 
     episode = layers * keys * (cfg.max_model_len + 64)  # blocks round up
-    on_cpu = GIB * min(more.steps_per_sample, 2)
+    on_cpu = GIB * min(cfg.steps_per_sample, 2)
     room = FILLED * card - trainer - weights - CONTEXT if on_gpu else on_cpu
     cache = max(2 * episode, min(episodes_per_rank(cfg) * episode, room))
-    return Estimate(card, trainer, weights, cache, peak, (size + 12) * trained)
+    return Estimate(card, trainer, weights, cache, peak, 12 * trained)
 
 
 def cache_bytes(cfg: Settings, on_gpu: bool, training: bool) -> int:
@@ -128,68 +124,3 @@ def cache_bytes(cfg: Settings, on_gpu: bool, training: bool) -> int:
     if on_gpu and training and needs.training > needs.card:
         say(f"Warning: training may need {needs.training / GIB:.0f} GiB, more than the GPU has.")
     return int(needs.cache)
-
-
-def checkpoints_left(cfg: Settings, step: int) -> int:
-    every = extras(cfg).save_every or cfg.steps
-    return math.ceil(cfg.steps / every) - step // every if step < cfg.steps else 0
-
-
-def check_disk(cfg: Settings, step: int) -> None:
-    """Is there room for the model's download, and for the checkpoints after `step`?"""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    needs, count = estimate(cfg, process.has_gpu()), checkpoints_left(cfg, step)
-    saves = needs.disk(count) - (needs.resume_state if step and count > 1 else 0)
-    saves -= _size(Path(cfg.out), "checkpoints/.*.partial/**/*")  # which a kill left behind
-    cached = _size(Path(HF_HUB_CACHE, f"models--{cfg.model.replace('/', '--')}"), "snapshots/*/*")
-    download = 0 if Path(cfg.model).is_dir() else max(0, 2 * _parameters(cfg.model)[0] - cached)
-    out, hub = _existing(Path(cfg.out)), _existing(Path(HF_HUB_CACHE))
-    if not out.is_dir() or not os.access(out, os.W_OK):
-        raise UserError(f"Cannot write to {out}. Choose another --out.")
-    shared = download if out.stat().st_dev == hub.stat().st_dev else 0
-    for place, wanted in ((out, saves + shared), (hub, download)):
-        if (free := shutil.disk_usage(place).free) < wanted:
-            raise UserError(
-                f"This run needs {saves / GIB:.1f} GiB for checkpoints and {download / GIB:.1f} to "
-                f"download the model, and {place} has {free / GIB:.1f} free. Free some space, "
-                "choose another --out or HF_HOME, or save only the last step with --save-every 0."
-            )
-
-
-def _size(folder: Path, pattern: str) -> int:
-    return sum(path.stat().st_size for path in folder.glob(pattern) if path.is_file())
-
-
-def _existing(path: Path) -> Path:
-    return next(each for each in [path, *path.resolve().parents] if each.exists())
-
-
-def describe(cfg: Settings, prompt: str, problem: object = None) -> None:
-    """What --dry-run prints."""
-    say("\nSettings:" + "".join(f"\n  {name:24}{value!r}" for name, value in asdict(cfg).items()))
-    if problem:
-        say(f"\nThe first problem:\n  {shorten(repr(problem), 600)}")
-    say("\nThe first prompt:\n  | " + prompt.replace("\n", "\n  | "))
-
-    needs = estimate(cfg, on_gpu=True)
-    if not process.has_gpu():
-        say("\nThere is no GPU here. This is what a GPU would need, not what the CPU will.")
-    say(f"\nEstimated GPU memory on each of {ranks.count()} rank(s), in GiB:")
-    for label, size in {
-        "trainer at rest": needs.trainer,
-        "sampler's weights": needs.weights,
-        "sampler's cache": needs.cache,
-        "peak while sampling": needs.sampling,
-        "peak while training": needs.training,
-    }.items():
-        say(f"  {label:24}{size / GIB:6.1f}")
-    card = f"a card of {needs.card / GIB:.0f} GiB"
-    remedy = "Try --lora-rank 32 --lr 1e-5, a lower --micro-batch-tokens, or more GPUs."
-    fits = max(needs.sampling, needs.training) <= needs.card
-    say(f"That fits {card}." if fits else f"That does NOT fit {card}. {remedy}")
-
-    count = checkpoints_left(cfg, step=0)
-    on_gpu = process.has_gpu() or not cfg.recipe.endswith("-cpu")
-    disk = estimate(cfg, on_gpu).disk(count)
-    say(f"Estimated disk: {disk / GIB:.1f} GiB in {cfg.out}, for {count} checkpoint(s).")

@@ -8,23 +8,23 @@ import re
 import sys
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields, make_dataclass
+from dataclasses import asdict, fields, make_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 import tyro
 from pydantic import TypeAdapter, ValidationError
 
-from plumbing import install_cpu, process, report, run_folder
+from plumbing import idle_flags, install_cpu, process
 from plumbing.messages import UserError, choices, flag, say
-from plumbing.protocols import AnyConfig, Extras, Settings, changed, extras
+from plumbing.protocols import AnyConfig, Settings
 from plumbing.tasks import BUILT_IN, task_name, task_path
 
 RECIPES = Path(__file__).parent.parent / "recipes.toml"
 POSITIVE = (
     "steps prompts_per_step max_turns max_tokens max_prompt_tokens max_model_len temperature "
     "updates_per_step cispo_cap sampler_cap adam_eps lora_alpha micro_batch_tokens gpu_gib "
-    "reward_timeout steps_per_sample"
+    "reward_timeout steps_per_sample eval_samples"
 ).split()
 NOT_NEGATIVE = (
     "seed overlong_tokens clip_low clip_high kl_coef lr warmup_steps decay_steps weight_decay "
@@ -39,7 +39,9 @@ RULES = {
     "sampler_cap": (lambda cap: cap >= 1, "1 or more, since the correction is near 1"),
 }
 # A recipe may set one of these that a fork has deleted. Any other unknown name is a typing error.
-OURS = {*POSITIVE, *NOT_NEGATIVE, *RULES, *asdict(Extras()), "loss", "average", "mask_truncated"}
+OURS = {*POSITIVE, *NOT_NEGATIVE, *RULES, *Settings.__annotations__}
+OURS |= {"loss", "average", "tied", "mask_truncated", "scale_advantages"}
+TYPED_ESCAPE = re.compile(r"(?<!\\)\\([nrt])(?![a-z])")  # \n, but not \nabla
 
 
 def check_ranges(
@@ -79,15 +81,20 @@ def _tables(path: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read {path} as TOML: {error}.") from error
 
 
+def _own_table(path: Path) -> dict[str, Any]:
+    """The one table of a user's recipe file, which may have a heading or none."""
+    top = _tables(path)
+    headed = [table for table in top.values() if isinstance(table, dict)]
+    if headed and len(top) > 1:
+        raise UserError(f"{path} must hold one table, and has {', '.join(top)}.")
+    return headed[0] if headed else top
+
+
 def recipes(own: str = "") -> dict[str, dict[str, Any]]:
     """Each recipe's settings, with those of the one that it is `like`. `own` is a user's file."""
     tables = _tables(RECIPES)
-    if own:  # its one table may have a heading, or none
-        top = _tables(Path(own))
-        headed = [table for table in top.values() if isinstance(table, dict)]
-        if headed and len(top) > 1:
-            raise UserError(f"{own} must hold one table, and has {', '.join(top)}.")
-        tables[own] = headed[0] if headed else top
+    if own:
+        tables[own] = _own_table(Path(own))
     found: dict[str, dict[str, Any]] = {}
     for name, table in tables.items():
         like = str(table.pop("like", ""))
@@ -139,41 +146,74 @@ def _show_help(default: Settings) -> None:
         tyro.cli(dict, args=["-h"], default=boxes, config=style, description=default.__doc__)
 
 
-def parse(config_class: type[AnyConfig], argv: Sequence[str] | None = None) -> AnyConfig:
-    argv = list(sys.argv[1:] if argv is None else argv)
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("--task", "--recipe", "--model", "--out"):
-        early.add_argument(name, nargs="?")
-    given, rest = early.parse_known_args(argv)
+def typed_stop(text: str) -> str:
+    """A shell passes '\\n' as two characters, and the user means a line break."""
+    if re.search(r"\\n[a-z]", text):
+        say(f"--stop '{text}' is taken as typed. For a line break there, write $'{text}'.")
+    return TYPED_ESCAPE.sub(lambda match: {"n": "\n", "r": "\r", "t": "\t"}[match[1]], text)
 
-    values: dict[str, Any] = {}
+
+def check_gpu(model: str) -> None:
+    """Refuse a GPU recipe's model on a machine that has none."""
+    large = [each.get("model") for name, each in recipes().items() if not name.endswith("-cpu")]
+    if model in large and not process.has_gpu():
+        raise UserError(
+            f"{install_cpu.old_driver() or 'There is no GPU.'} {model} needs a GPU. Run "
+            "`--recipe countdown-cpu`, which takes about 5 minutes on two cores, or choose a "
+            "small --model."
+        )
+
+
+def _starting_values(config_class: type, argv: list[str], typed: set[str]) -> dict[str, Any]:
+    """What the flags override: a recipe's settings, or those of the run that is to continue."""
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in ("--task", "--recipe", "--out"):
+        early.add_argument(name, nargs="?")
+    given, _ = early.parse_known_args(argv)
     task = task_name(given.task or "")
     if given.recipe or task in BUILT_IN:
-        values = recipe(config_class, given.recipe or task)
-    elif "--resume" in rest and given.out and not given.task:  # the folder says what the run was
-        values = run_folder.read_config(Path(given.out))
+        return recipe(config_class, given.recipe or task)
+    if "resume" not in typed or not given.out:
+        return {}
+    run, own_task = Path(given.out), Path(given.task) if given.task else None
+    if own_task and not own_task.resolve().is_relative_to(run.resolve()):
+        return {}
+    from plumbing.run.stored import StoredRun
+
+    return StoredRun(run, own_task).settings(typed)
+
+
+def parse(config_class: type[AnyConfig], argv: Sequence[str] | None = None) -> AnyConfig:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    typed = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word[:2] == "--"}
+    values = _starting_values(config_class, argv, typed)
     default = from_values(config_class, values)
-    if {"-h", "--help"} & set(rest):
+    if "help" in typed or "-h" in argv:
         _show_help(default)
     cfg = tyro.cli(config_class, args=argv, default=default)
 
-    if missing := [name for name in Settings.__annotations__ if not hasattr(cfg, name)]:
-        raise UserError(f"A run cannot do without Config's field {missing[0]}. Put it back.")
+    for name in Settings.__annotations__:
+        if not hasattr(cfg, name):
+            raise UserError(f"plumbing/ reads Config's field {name}. Put it back.")
     if not cfg.task:
         raise UserError(f"Give a --task or a --recipe. The recipes are: {', '.join(recipes())}.")
-    stem = task_path(cfg.task).stem
-    cfg = changed(cfg, out=cfg.out or f"runs/{Path(cfg.recipe).name.removesuffix('.toml') or stem}")
+    if "stop" in typed:
+        cfg = replace(cfg, stop=tuple(map(typed_stop, cfg.stop)))
+    if not cfg.out:
+        name = Path(cfg.recipe).name.removesuffix(".toml") or task_path(cfg.task).stem
+        cfg = replace(cfg, out=f"runs/{name}")
     check_settings(cfg)
-    if not extras(cfg).dry_run:
+    chosen = set(typed)
+    if "recipe" in typed and cfg.recipe.endswith(".toml"):
+        chosen.update(_own_table(Path(cfg.recipe)))
+    idle_flags.mention(asdict(cfg), chosen)
+
+    if not cfg.dry_run:
         process.check_installation()
-        large = [each.get("model") for n, each in recipes().items() if not n.endswith("-cpu")]
-        chosen = given.model or "format_version" in values or cfg.model not in large
-        if not chosen and not process.has_gpu():
-            raise UserError(
-                f"{install_cpu.old_driver() or 'There is no GPU.'} {cfg.model} needs a GPU. Run "
-                "`--recipe countdown-cpu`, which takes about 5 minutes on two cores, or choose a "
-                "small --model."
-            )
-        if extras(cfg).wandb:
-            report.check_wandb()
+        if "model" not in typed and "format_version" not in values:
+            check_gpu(cfg.model)
+        if cfg.wandb:
+            from plumbing.run import tracking
+
+            tracking.check(cfg.wandb)
     return cfg

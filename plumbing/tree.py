@@ -12,6 +12,7 @@ The shapes' letters are the script's.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -22,9 +23,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import varlen
 
-from plumbing import memory, models, process
-from plumbing.messages import say
-from plumbing.protocols import Episode, Settings, extras
+from plumbing import memory, model_types, models, process, ranks
+from plumbing.messages import UserError, say
+from plumbing.protocols import Episode, Settings
 
 E = TypeVar("E", bound=Episode)
 Sizes = list[int]
@@ -82,6 +83,25 @@ def micro_batches(episodes: Sequence[E], budget: int, tree: bool) -> list[MicroB
     return batches
 
 
+def is_used(model: Any, cfg: Settings) -> bool:
+    return cfg.prefix_tree and model.config._attn_implementation == "tree"
+
+
+def share_out(
+    model: Any, groups: Sequence[Sequence[E]], cfg: Settings, episode_class: Callable[..., E]
+) -> list[MicroBatch[E]]:
+    """This rank's micro-batches of the episodes that have a weight in the loss."""
+    counted = [group for group in groups if any(episode.weight for episode in group)]
+    episodes = []
+    for group in ranks.share(counted):
+        episodes += [episode for episode in group if episode.weight]
+    batches = micro_batches(episodes, cfg.micro_batch_tokens, is_used(model, cfg))
+    # Ranks exchange gradients in every backward pass, so one with less to do adds blank passes.
+    blank = episode_class({}, tokens=[0, 0], mask=[False, True], logprobs=[0.0, 0.0])
+    missing = max(ranks.gather(len(batches))) - len(batches)
+    return batches + [MicroBatch([blank])] * missing
+
+
 def loop_attention(qkv: list[Tensor], branches: Sizes, paths: Sizes, scale: float) -> Tensor:
     """q is the branches end to end, and k and v the paths. Each is (tokens, heads, head size)."""
     from torch.nn.attention.bias import causal_lower_right
@@ -123,9 +143,14 @@ def best_attention(device: str, dtype: torch.dtype) -> Any:
 
 
 def tree_attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, _: None, *, tree: Any, scaling: float, **rest: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, _: None, *, scaling: float, **rest: Any
 ) -> tuple[Tensor, None]:
     """Only attention mixes tokens, so only it needs the tree: each branch attends to its path."""
+    tree = rest.get("tree")
+    if tree is None:  # an ordinary call of the model: each row is one sequence, padded on the right
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        return sdpa_attention_forward(module, q, k, v, None, scaling=scaling)
     path_nodes, lengths, branches = tree  # the paths end to end, each one's length and its branch's
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))  # now (nodes, heads, head size)
     # F.embedding is x[path_nodes], with a quicker backward.
@@ -133,13 +158,16 @@ def tree_attention(
     return best_attention(q.device.type, q.dtype)([q, k, v], branches, lengths, scaling)[None], None
 
 
-def attention(model: str) -> str | None:
-    """The attention to load a model with: the tree's, if that serves it."""
+def attention(model: str, wanted: bool) -> str | None:
+    """The attention to load a model with: the tree's, if that is wanted and supports the model."""
     from transformers import AttentionInterface
 
+    stock = model_types.attention(model)
+    if not wanted or not model_types.tree_serves(models.model_config(model)):
+        return stock
     AttentionInterface.register("tree", tree_attention)
     best_attention("cuda", torch.bfloat16)  # now, and not inside a checkpointed layer
-    return models.attention(model)
+    return "tree"
 
 
 class ChunkedHead(torch.autograd.Function):
@@ -186,8 +214,38 @@ def logprobs(
     body = model.get_decoder()  # all but the head; `tree` reaches each `tree_attention`
     output = body(tokens[None], position_ids=positions[None], tree=paths, use_cache=False)
     hidden = output.last_hidden_state[0, parents[targets]]  # a token is predicted at its parent
-    head, options = model.get_output_embeddings().weight, extras(cfg)  # (V, H)
-    if options.fp32_head:
+    head = model.get_output_embeddings().weight  # (V, H)
+    if cfg.fp32_head:
         hidden, head = hidden.float(), head.float()
-    how = options.temperature, read, with_entropy
+    how = cfg.temperature, read, with_entropy
     return ChunkedHead.apply(hidden, head, tokens[targets], *how)[spread]
+
+
+@torch.no_grad()
+def compare(
+    model: Any,
+    token_logprobs: Callable[..., Any],
+    episode_class: Callable[..., Any],
+    text: list[int],
+    cfg: Settings,
+) -> None:
+    """Stop if the script's two ways to log-probabilities differ, on episodes cut from `text`."""
+    if not is_used(model, cfg):
+        return
+    text = (text * 48)[:48]
+    episodes = []
+    for reply in (text[16:], text[16:24] + text[32:40]):
+        episode = episode_class({}, tokens=text[:16] + reply)
+        episode.mask = [False] * 16 + [True] * len(reply)
+        episodes.append(episode)
+    with_tree = torch.stack(token_logprobs(model, episodes, cfg))
+    without = torch.stack(token_logprobs(model, episodes, replace(cfg, prefix_tree=False)))
+    chosen = sum(sum(episode.mask) for episode in episodes)
+    gap = (with_tree - without).abs().sum(dim=(1, 2)).max().item() / chosen
+
+    rounding = 0.02 if model.device.type == "cuda" else 1e-3  # a GPU's float32 is TF32
+    if not gap < (0.2 if model.dtype == torch.bfloat16 else rounding):
+        raise UserError(
+            f"`padded_logprobs` and the prefix tree differ by {gap:.3g} a token. If you edited "
+            "`padded_logprobs`, pass --no-prefix-tree, so that training uses it."
+        )

@@ -1,0 +1,1 @@
+"""A run's folder: its format, checkpoints, logs and model card. docs/runs.md describes it."""
