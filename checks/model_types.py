@@ -10,7 +10,7 @@ from pathlib import Path
 
 from checks.tiny import TYPES, letter_flags, tiny_model
 from plumbing import process
-from plumbing.run_folder import read_metrics
+from plumbing.run.format import read_log
 
 TRAINER = Path(__file__).parent.parent / "nano_grpo.py"
 
@@ -29,7 +29,7 @@ def passes(kind: str, rank: int) -> bool:
         flags, limit = flags_and_limit(kind, Path(scratch))
         command = [sys.executable, str(TRAINER), *flags, "--lora-rank", str(rank)]
         ran = not subprocess.run(command, stdout=subprocess.DEVNULL).returncode
-        rows = read_metrics(Path(scratch, "run")) if ran else []
+        rows = read_log(Path(scratch, "run")) if ran else []
     gap = max((row["logprob_gap"] for row in rows), default=float("nan"))
     print(f"{'ok' if gap < limit else 'FAILED':8}{kind:14}LoRA rank {rank}, gap {gap:.0e}")
     return gap < limit

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 
 from checks.tiny import letter_flags
-from plumbing.run_folder import read_metrics
+from plumbing.run.format import read_log
 
 ROOT = Path(__file__).parent.parent
 ENOUGH_RISE, MOST_GAP = 0.2, 1e-3
@@ -36,7 +36,7 @@ def main() -> None:
         done = subprocess.run([sys.executable, trainer, *flags], stdout=subprocess.DEVNULL)
         if done.returncode:
             sys.exit("FAILED: the run stopped, for the reason above.")
-        steps = [row for row in read_metrics(out) if row["step"]]
+        steps = [row for row in read_log(out) if row["step"]]
 
     first, last = (fmean(row["reward"] for row in rows) for rows in (steps[:3], steps[-3:]))
     gap = max(row.get("logprob_gap", 0) for row in steps)

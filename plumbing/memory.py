@@ -94,7 +94,9 @@ def estimate(cfg: Settings, on_gpu: bool, training: bool = True) -> Estimate:
     inner = getattr(text, "intermediate_size", None) or 4 * hidden
     keys = 2 * size * getattr(text, "num_key_value_heads", heads) * head_size  # and values
     layer = size * (4 * inner + 11 * max(hidden, heads * head_size))  # a token's, for its backward
-    if model_types.tree_serves(config):  # it gathers each episode's keys: up to 8 for each of its tokens
+    if model_types.tree_serves(
+        config
+    ):  # it gathers each episode's keys: up to 8 for each of its tokens
         layer += 8 * keys
     per_token = layers * layer
     if cfg.gradient_checkpointing:  # each layer's input, and one layer with its gradients

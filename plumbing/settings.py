@@ -180,7 +180,7 @@ def _starting_values(config_class: type, argv: list[str], typed: set[str]) -> di
         return {}
     from plumbing.run.stored import StoredRun
 
-    return StoredRun(run, own_task).settings(typed)
+    return StoredRun(run).settings(typed)
 
 
 def parse(config_class: type[AnyConfig], argv: Sequence[str] | None = None) -> AnyConfig:

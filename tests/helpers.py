@@ -10,8 +10,10 @@ from safetensors.torch import load_file
 
 import nano_grpo as grpo
 from checks.tiny import LETTER_TASK, TEMPLATE
-from plumbing import models, process, run_folder
+from plumbing import models, process
+from plumbing.run.format import read_log
 
+ASK = [{"role": "user", "content": "hi"}]
 SGD_RATE = 1024.0  # large, so that a step is not lost in the rounding of the weights
 TOOL_TEMPLATE = "{% if tools %}Tools: {{ tools | tojson }}{% endif %}" + TEMPLATE.replace(
     "{{ m.content }}",
@@ -30,6 +32,19 @@ def episode(prompt=(5,), reply=(6,), reward=0.0, truncated=False):
     made.extend(list(prompt))
     made.extend(list(reply), [0.0] * len(reply))
     return made
+
+
+def assign(groups, cfg):
+    """What the loop does between sampling and the update."""
+    grpo.assign_advantages(groups, cfg)
+    grpo.assign_weights(groups, cfg)
+
+
+def task_of(build_prompt=lambda problem, replies: ASK, reward=lambda p, replies: {"r": 0}, **more):
+    """A real Task, around these functions."""
+    task = grpo.Task(config(**more))
+    task._module.build_prompt, task._module.reward = build_prompt, reward
+    return task
 
 
 def stock_model(folder, **options):
@@ -107,7 +122,7 @@ def sampler_for(cfg, task=None, **settings):
 
 
 def resync(model, sampler):
-    sampler.llm.sleep(level=2)
+    sampler.engine.sleep()
     grpo.sync(model, sampler.llm)
 
 
@@ -120,7 +135,7 @@ def read_lines(path):
 
 
 def untimed_metrics(run):
-    rows = run_folder.read_metrics(run)
+    rows = read_log(run)
     return [{k: v for k, v in row.items() if not k.startswith("seconds/")} for row in rows]
 
 

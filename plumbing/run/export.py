@@ -23,7 +23,9 @@ def publish(run: Path, checkpoint: Path, card: str) -> None:
         if not (run / name).exists():
             _create(run / name, checkpoint / inside)
         elif not is_published:
-            _update(run / name, checkpoint / inside, [c / inside for c in checkpoints(run).values()])
+            _update(
+                run / name, checkpoint / inside, [c / inside for c in checkpoints(run).values()]
+            )
 
     shown = run / "model" / CARD
     if not shown.exists() or (not is_published and _is_in(shown, list(checkpoints(run).values()))):

@@ -40,7 +40,7 @@ DRAFTS = (".*.partial", "checkpoints/**/.*.partial", "source/**/.*.partial")  # 
 
 
 class RunFolder(AbstractContextManager["RunFolder"]):
-    """Making one only checks it. Nothing is written until its `with`, when the models have loaded."""
+    """Making one only checks it. Nothing is written until its `with`, once the models are in."""
 
     def __init__(self, cfg: Settings, script: Path) -> None:
         self.path, self._cfg, self._script = Path(cfg.out), cfg, script
@@ -49,7 +49,9 @@ class RunFolder(AbstractContextManager["RunFolder"]):
             self._check_resume()
         self.step = self._resume.step if self._resume else 0  # the run continues after this one
         self._saved_step = self.step
-        self._unsaved: tuple[int, Any, dict[str, Any]] | None = None  # a step, its trainer and state
+        self._unsaved: tuple[int, Any, dict[str, Any]] | None = (
+            None  # a step, its trainer and state
+        )
         self._in_step_with_others = True  # or may other ranks be waiting inside DeepSpeed?
 
     @property
@@ -80,11 +82,12 @@ class RunFolder(AbstractContextManager["RunFolder"]):
     def read_data(self, task: Task, chat: Chat) -> Data:
         cfg, saved = self._cfg, {}
         if self._resume and self.step:
-            saved = self._resume.stored.config
-            new_sets = list(cfg.eval_data) != saved["eval_data"]
-            refresh = new_sets or cfg.eval_limit != saved["eval_limit"]
+            stored = self._resume.stored
+            new_sets = list(cfg.eval_data) != stored.config["eval_data"]
+            refresh = new_sets or cfg.eval_limit != stored.config["eval_limit"]
             reads = list(cfg.eval_data) if refresh else []
-            data = self._resume.stored.data(cfg, task, chat, refresh)
+            data = stored.data(cfg, task, chat, refresh)
+            saved = stored.config
         else:
             refresh, reads = True, [cfg.data, *cfg.eval_data, *cfg.decontaminate]
             data = Data.read(cfg, task, chat)
@@ -186,7 +189,7 @@ class RunFolder(AbstractContextManager["RunFolder"]):
 
     @contextmanager
     def updating(self, step: int, trainer: Any, queue: Any) -> Iterator[None]:
-        """Around a step's updates. Until the optimizer moves a weight, the last step can be saved."""
+        """Around a step's updates. Until a weight moves, the step before can still be saved."""
         exits.stop_if_requested()
         ranks.gather(None)  # and if another rank has stopped, so do we
         exits.state.has_work, self._in_step_with_others = True, False

@@ -1,4 +1,4 @@
-"""The numbers in metrics.jsonl, which docs/metrics.md explains. What is not measured is left out."""
+"""The numbers in metrics.jsonl, which docs/metrics.md explains. One not measured is left out."""
 
 import math
 from collections import defaultdict
@@ -170,7 +170,9 @@ def _check_diagnostic(name: str, values: Any, mask: Tensor) -> None:
     if name in ("step", "trained_tokens", "skipped_updates", "tied_frac", "logprob_gap"):
         raise UserError(f"grpo_loss has a diagnostic named {name}, which the log needs. Rename it.")
     if not torch.is_tensor(values) or values.shape not in (mask.shape, (episodes, 1)):
-        found = f"has the shape {tuple(values.shape)}" if torch.is_tensor(values) else "is no tensor"
+        found = (
+            f"has the shape {tuple(values.shape)}" if torch.is_tensor(values) else "is no tensor"
+        )
         raise UserError(
             f"grpo_loss's diagnostic {name} {found}. Give a value for each token, (E, T), which is "
             f"({episodes}, {positions}) here, or for each episode, (E, 1). The log masks it and "

@@ -1,6 +1,6 @@
 """A run's problems as one file of JSON lines, so that no later command has to split its data again.
 
-The first line counts the dropped rows. Each other has `set`, which is null for training, and one of:
+The first line counts the dropped rows. Each other has a `set`, null for training, and one of:
 
     problem   the row, if it is plain JSON
     pickle    the row, if it also has dates, tuples, arrays or the like

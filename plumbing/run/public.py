@@ -11,7 +11,7 @@ NOT_TRAINING = "out resume dry_run wandb log_groups save_every reward_timeout gp
 
 
 def is_public(name: str, value: Any) -> bool:
-    """A number is. Text may be a path, a key or the user's data, unless we published it ourselves."""
+    """A number is. Text may be a path, a key or the user's data, unless it is one of ours."""
     if isinstance(value, list | tuple):
         return all(is_public(name, item) for item in value)
     if value is None or isinstance(value, int | float):

@@ -30,8 +30,7 @@ class Resume:
     """Making one raises if `cfg` cannot continue the run in its --out."""
 
     def __init__(self, cfg: Settings, trainer: Path, defaults: dict[str, Any]) -> None:
-        own_task = None if cfg.task in BUILT_IN else Path(cfg.task)
-        self.stored = StoredRun(Path(cfg.out), own_task)
+        self.stored = StoredRun(Path(cfg.out))
         self._cfg, self._saved, path = cfg, self.stored.config, self.stored.path
         self.step = max(checkpoints(path), default=0)
         self.changed: dict[str, str] = {}  # the settings that this resume changes, in words

@@ -18,12 +18,7 @@ from plumbing.tasks import BUILT_IN, Task, task_path
 
 
 class StoredRun:
-    def __init__(self, path: Path, task_file: Path | None = None) -> None:
-        """`task_file` is one that the user has named."""
-        if needs_migration(path):
-            from plumbing.run import migration
-
-            migration.migrate(path, task_file)
+    def __init__(self, path: Path) -> None:
         self.path, self.config = path, read_config(path)
 
     def holds(self, file: Path) -> bool:
@@ -92,7 +87,13 @@ class StoredRun:
                 rows += python_rows(self.file(name, command or self.resume_command()))
             return rows
 
-        train, eval_sets, dropped = problems.unpack(self.path / PROBLEMS, rows_of)
+        folder = self.path
+        if needs_migration(self.path):
+            from plumbing.run import migration
+
+            folder = migration.migrate(self.path, task.path)
+            self.config = read_config(self.path)
+        train, eval_sets, dropped = problems.unpack(folder / PROBLEMS, rows_of)
         return Data.stored(cfg, task, chat, train, eval_sets, dropped, refresh_eval)
 
     def _eval_files(self) -> list[str]:
