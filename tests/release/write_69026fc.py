@@ -1,4 +1,4 @@
-"""How runs.tar.xz was made. In a checkout of the release: `python PATH/make_runs.py OUT.tar.xz`.
+"""Write 69026fc.tar.xz. In a checkout of that release: `python PATH/write_69026fc.py OUT.tar.xz`.
 
 Each run stops at step 2, and `expected/` holds what the release itself made of two more steps.
 """
