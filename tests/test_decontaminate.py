@@ -1,4 +1,4 @@
-from plumbing.data.identity import near_duplicates
+from plumbing.data.decontaminate import near_duplicates
 
 BOILERPLATE = "Express your answer as a common fraction in lowest terms, with no spaces."
 MARBLES = (

@@ -4,12 +4,17 @@ import bz2
 import csv
 import datetime
 import gzip
+import io
 import json
 import lzma
+import tracemalloc
+import zipfile
 
 import pyarrow
 import pyarrow.parquet
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from plumbing.data import load_problems
 from plumbing.messages import UserError
@@ -39,15 +44,115 @@ def write(path, rows):
     if path.suffix == ".parquet":
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
     elif path.suffix == ".json":
-        path.write_text(json.dumps(rows, indent=2))
+        path.write_text(json.dumps(rows, indent=2, ensure_ascii=False), "utf-8")
     elif path.suffix == ".jsonl":
-        path.write_text("\n".join(map(json.dumps, rows)))
+        path.write_text("\n".join(json.dumps(row, ensure_ascii=False) for row in rows), "utf-8")
     else:
         with path.open("w", newline="", encoding="utf-8") as file:
             delimiter = "\t" if path.suffix == ".tsv" else ","
             writer = csv.DictWriter(file, list(rows[0]), delimiter=delimiter)
             writer.writeheader()
             writer.writerows(rows)
+
+
+def zipped(files):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def packed(content, suffix, end):
+    if end == "zip":
+        return zipped({f"rows.{suffix}": content})
+    if end == "zst":
+        return pyarrow.compress(content, "zstd", asbytes=True)
+    return {"gz": gzip, "bz2": bz2, "xz": lzma}[end.lower()].compress(content)
+
+
+SENTENCES = {
+    "cp1252": "Größe: 3 × 4 ÷ 2 ist ½ von x², oder “naïve”?",
+    "cp1250": "Kolik je čtyři krát šest? Řekněte výsledek přesně.",
+    "cp1251": "Сколько будет два плюс три? Запишите ответ числом.",
+    "cp1253": "Πόσο κάνει δύο και τρία; Γράψε την απάντηση.",
+    "gbk": "小明有3个苹果，又买了4个，一共有几个？",
+    "big5": "小明有3個蘋果，又買了4個，一共有幾個？",
+    "cp932": "りんごが3個あります。全部で何個ですか。",
+    "cp949": "사과가 3개 있습니다. 모두 몇 개입니까?",
+}
+AWKWARD = ["007", "3.10", "1e5", "NA", "true", "[1, 2]", "question", "answer", "target", "a b"]
+TEXTS = st.sampled_from(AWKWARD) | st.text(" ,;|\t\n\"'\\#$ab1", max_size=8).map("x{}x".format)
+CELLS = {"note": TEXTS, "answer": TEXTS, "n": st.integers(-99, 99), "tags": st.lists(TEXTS)}
+
+
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    rows=st.lists(st.fixed_dictionaries(CELLS), max_size=6),
+    suffix=st.sampled_from(FORMATS),
+    page=st.sampled_from(list(SENTENCES)),
+    unicode=st.sampled_from([None, None, None, "utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    newline=st.sampled_from(["\n", "\r\n"]),
+    end=st.sampled_from([None, "gz", "bz2", "xz", "zst", "zip"]),
+)
+def test_a_table_loads_the_same_in_every_format_encoding_and_compression(
+    load, tmp_path, rows, suffix, page, unicode, newline, end
+):
+    first = {"note": SENTENCES[page], "answer": "1", "n": 0, "tags": ["a"]}
+    rows = [{name: row[name] for name in first} for row in [first, *rows]]
+    rows = [row | {"place": n} for n, row in enumerate(rows)]
+    path = tmp_path / f"clean.{suffix}"
+    write(path, rows)
+    content = path.read_bytes()
+    if suffix != "parquet":
+        content = path.read_text("utf-8").replace("\n", newline).encode(unicode or page)
+    if end:
+        content, suffix = packed(content, suffix, end), f"{suffix}.{end}"
+    assert load(content, suffix) == rows
+
+
+@pytest.mark.parametrize("page", SENTENCES)
+def test_a_code_page_is_found_among_english_rows_and_named(load, capsys, page):
+    text = "q,n\n" + "What is the sum of two and three?,5\n" * 50 + f'"{SENTENCES[page]}",7\n'
+    assert load(text.encode(page))[-1]["q"] == SENTENCES[page]
+    assert SENTENCES[page] in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("text", ["x² + 1", "3 × 4 ÷ 2", "£5 and £7", "¿Cuánto es 2 más 3?", "30°"])
+def test_a_few_western_signs_are_not_taken_for_another_code_page(load, text):
+    assert load(f"q,n\n{text},7\n".encode("cp1252")) == [{"q": text, "n": 7}]
+
+
+def test_a_sign_or_a_line_break_may_span_two_chunks(load, monkeypatch):
+    for size in range(20, 50):
+        monkeypatch.setattr("plumbing.data.files.CHUNK", size)
+        assert load(CSV.replace("\n", "\r\n")) == ROWS
+
+
+@pytest.mark.parametrize("name", ["term", "Term", "word"])
+@pytest.mark.parametrize("cells", [["apple", "target", "pear"], ["answer", "word", "term"]])
+def test_a_value_is_not_taken_for_a_lone_header(load, name, cells):
+    assert load("\n".join([name, *cells])) == [{name.lower(): cell} for cell in cells]
+
+
+@pytest.mark.parametrize("header", ["left,right", "Left,Right", "Left;Right"])
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_row_of_values_is_not_taken_for_the_header(load, header, place):
+    pairs = [["up", "down"], ["hot", "cold"]]
+    pairs.insert(place, ["question", "answer"])
+    text = "\n".join([header, *(header[4].join(pair) for pair in pairs)])
+    assert load(text) == [{"left": left, "right": right} for left, right in pairs]
+
+
+@pytest.mark.parametrize("text", ['price = "$5"\neq(price, cost)', "$x\tan apple", "a\fb"])
+def test_a_users_text_is_not_taken_for_latex(load, text):
+    assert load([{"text": text}], "jsonl") == [{"text": text}]
+
+
+def test_a_32_bit_float_is_the_number_that_was_written(load, tmp_path):
+    table = pyarrow.table({"answer": pyarrow.array([0.1], "float32")})
+    pyarrow.parquet.write_table(table, tmp_path / "small.parquet")
+    assert load((tmp_path / "small.parquet").read_bytes(), "parquet") == [{"answer": "0.1"}]
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
@@ -93,11 +198,9 @@ def test_usual_encodings_are_read(load, encoding):
 
 
 @pytest.mark.parametrize(("suffix", "text"), [("csv", CSV), ("jsonl", json.dumps(ROWS))])
-@pytest.mark.parametrize(
-    ("end", "packer"), [("gz", gzip), ("GZ", gzip), ("bz2", bz2), ("xz", lzma)]
-)
-def test_packed_text_is_read_and_named_as_the_file_in_it(load, tmp_path, suffix, text, end, packer):
-    assert load(packer.compress(text.encode("utf-16")), f"{suffix}.{end}") == ROWS
+@pytest.mark.parametrize("end", ["gz", "GZ", "bz2", "xz", "zst", "zip"])
+def test_packed_text_is_read_and_named_as_the_file_in_it(load, tmp_path, suffix, text, end):
+    assert load(packed(text.encode("utf-16"), suffix, end), f"{suffix}.{end}") == ROWS
     assert load_problems(str(tmp_path / f"data.{suffix}.{end}"), "mine.py").name == "data"
 
 
@@ -223,6 +326,15 @@ REFUSED = {
     "cut gzip": ("csv.gz", gzip.compress(CSV.encode())[:-9], "ended before"),
     "not bz2": ("csv.bz2", CSV, "Invalid data"),
     "not xz": ("csv.xz", CSV, "not supported"),
+    "not zst": ("csv.zst", CSV, "decompress"),
+    "not zip": ("zip", CSV, "not a zip file"),
+    "zip of notes": ("zip", zipped({"notes.md": ""}), "holds no file of these types"),
+    "zip of splits": ("zip", zipped({"train.csv": CSV, "test.csv": CSV}), "several splits"),
+    "stray byte": ("csv", "q\n6 × 7\n8 ÷ 2\n".encode() + b"30\xb0\n", "Save it as UTF-8"),
+    "lost backslash": ("jsonl", r'{"answer": "\frac{3}{2}"}', r"row 1: .*backslash.*\\\\frac"),
+    "lost in text": ("jsonl", r'{"q": "2 \times 3"}', r"row 1: .*backslash.*\\\\times"),
+    "lost tan": ("jsonl", r'{"answer": "\tan x"}', r"row 1: .*backslash.*\\\\tan"),
+    "bad escape": ("jsonl", r'{"answer": "\sqrt{2}"}', r"line 1: .*written \\\\sqrt"),
     "other format": ("xlsx", "", "Save it as one of"),
 }
 
@@ -239,6 +351,36 @@ def test_row_over_the_size_limit_is_refused(load, monkeypatch, suffix):
     monkeypatch.setattr("plumbing.data.values.MAX_ROW_SIZE", 1_000)
     with pytest.raises(UserError, match=r"(line|row) \d: a row may hold at most 1,000"):
         load([{"q": "short"}, {"q": "x" * 2_000}], suffix)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "start", "piece"),
+    [
+        ("jsonl", '{"q": "', "ab "),
+        ("json", '[{"q": "', "ab "),
+        ("csv", 'q,n\n"', "ab" * 500 + "\n"),
+    ],
+    ids=["jsonl", "json", "csv"],
+)
+def test_a_huge_packed_row_is_refused_before_it_is_in_memory(
+    load, monkeypatch, suffix, start, piece
+):
+    monkeypatch.setattr("plumbing.data.values.MAX_ROW_SIZE", 2**20)
+    megabyte = gzip.compress((piece * (2**20 // len(piece))).encode())
+    content = gzip.compress(start.encode()) + megabyte * 3_000
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match="a row may hold at most 1,048,576"):
+            load(content, f"{suffix}.gz")
+        assert tracemalloc.get_traced_memory()[1] < 50 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_json_file_of_one_line_may_be_longer_than_a_row(load, monkeypatch):
+    monkeypatch.setattr("plumbing.data.values.MAX_ROW_SIZE", 1_000)
+    rows = [{"q": n} for n in range(1_000)]
+    assert load(json.dumps(rows), "json") == rows
 
 
 def test_csv_cell_may_be_longer_than_pythons_default_limit(load):

@@ -11,15 +11,16 @@ from pathlib import Path
 import pytest
 
 from nano_grpo import Config
-from plumbing.data import Data, Identity, load_problems, problem_key
-from plumbing.data.puzzles import identity, random_puzzles, table
+from plumbing.data import Data, load_problems, problem_key
+from plumbing.data.identity import digest
+from plumbing.graders.puzzles import identity, random_puzzles
+from plumbing.layouts.countdown import table
 from plumbing.messages import UserError
 from plumbing.tasks import Task
 
 ROOT = Path(__file__).parents[1]
-# As release 69026fc gave them.
-RELEASED_SPLIT = ([17, 18], "53ac95ee11b6ea80")
-RELEASED_COUNTDOWN = {"countdown-easy": "cec772e5d267d7ee", "countdown-builtin": "f9eb8b00f9c52fde"}
+# The training problems, in order, behind the published curves.
+COUNTDOWN_SPLITS = {"countdown-easy": "cec772e5d267d7ee", "countdown-builtin": "f9eb8b00f9c52fde"}
 TASK = """
 import random
 
@@ -31,22 +32,29 @@ def reward(problem, replies):
 """
 
 
-def encode(messages):
-    return list(json.dumps(messages).encode())
+class Chat:
+    longest_token = 1
+
+    def encode(self, messages):
+        assert len(str(messages)) < 100_000, "a real tokenizer would take gigabytes"
+        return list(json.dumps(messages).encode())
 
 
 @pytest.fixture
 def data_of(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def data_of(rows=(), content="problem['question']", evaluated=(), saved="", **settings):
+    def data_of(rows=(), content="problem['question']", evaluated=(), run=None, **settings):
         Path("task.py").write_text(TASK.format(content=content))
         shutil.rmtree("__pycache__", ignore_errors=True)
         for name, some in (("rows", rows), ("more", evaluated)):
             Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in some))
         usual = {"task": "task.py", "data": "rows.jsonl", "holdout": 0}
         cfg = Config(**usual | {"eval_data": ("more.jsonl",) if evaluated else ()} | settings)
-        return Data(cfg, Task(cfg), encode, saved)
+        if run:
+            stored = run.train, run.eval_sets, run.dropped
+            return Data.stored(cfg, Task(cfg), Chat(), *stored, refresh_eval=bool(evaluated))
+        return Data.read(cfg, Task(cfg), Chat())
 
     return data_of
 
@@ -69,7 +77,7 @@ def test_evaluation_questions_leave_training_under_any_id_and_past_the_limit(dat
     evaluated = [{"question": f" {n}  + 1?", "answer": n + 1, "ref": "b"} for n in range(10)]
     data = data_of(numbered(sums(30)), evaluated=evaluated, eval_limit=limit, max_turns=turns)
     assert asked(data.train) == asked(sums(30)[10:])
-    assert data.same.outside(evaluated + sums(30)[10:], data.train) == evaluated
+    assert data.unseen(evaluated + sums(30)[10:]) == evaluated
 
 
 @pytest.mark.parametrize("turns", [1, 3])
@@ -84,7 +92,7 @@ def test_rows_that_share_an_instruction_are_many_problems(data_of):
     rows = sums(40, problem="Add the numbers.")
     data = data_of(rows, "problem['problem'] + problem['question']", holdout=None)
     assert (len(data.train), len(data.eval_sets["holdout"])) == (36, 4)
-    assert len({problem_key(row, "task.py") for row in rows}) == 40
+    assert len({problem_key(row) for row in rows}) == 40
 
 
 @pytest.mark.parametrize("turns", [1, 6])
@@ -130,30 +138,59 @@ def test_one_question_with_two_answers_is_dropped(data_of):
 def test_the_split_does_not_depend_on_the_prompts_wording(data_of, content):
     rows = numbered(sums(30) * 2)
     reworded = data_of(rows, content + "problem['question']", holdout=5)
-    assert reworded.fingerprint == data_of(rows, holdout=5).fingerprint
+    plain = data_of(rows, holdout=5)
+    assert (reworded.train, reworded.eval_sets) == (plain.train, plain.eval_sets)
 
 
-@pytest.mark.parametrize("column", ["expected", "tests"])
-def test_an_edit_to_any_row_changes_the_fingerprint(data_of, column):
-    rows = sums(4, problem="Add.", **{column: [1]})
-    edits = [rows, *([*rows[:n], rows[n] | {column: [2]}, *rows[n + 1 :]] for n in range(4))]
-    assert len({data_of(edit, holdout=1).fingerprint for edit in edits}) == 5
+def test_a_copy_of_an_evaluation_question_is_no_game(data_of):
+    data = data_of(numbered(sums(5)), evaluated=numbered(sums(1) * 2, "copy"))
+    assert asked(data.train) == asked(sums(5)[1:])
 
 
-def test_a_released_run_keeps_its_split_and_its_fingerprint(data_of):
-    rows = numbered([*sums(10) * 2, {"question": "?", "answer": ""}])
-    data = data_of(rows, evaluated=rows[:3], eval_limit=1, holdout=2, saved="0" * 16)
-    assert ([p["idx"] for p in data.eval_sets["holdout"]], data.fingerprint) == RELEASED_SPLIT
-    Path("run").mkdir()
-    Path("run/config.json").write_text(json.dumps({"problems": data.fingerprint}))
-    resumed = data_of(rows, evaluated=rows[:3], eval_limit=1, holdout=2, out="run", resume=True)
-    assert resumed.train == data.train
+def test_stored_problems_are_taken_as_they_are(data_of):
+    run = data_of(sums(30) * 2, evaluated=sums(3), holdout=5)
+    resumed = data_of(run=run, data="gone.jsonl", holdout=1)
+    assert (resumed.train, resumed.eval_sets) == (run.train, run.eval_sets)
+    assert resumed.dropped == run.dropped
+    assert resumed.dropped["rows"] == {"duplicate": 30, "in an evaluation set": 3}
+    assert (resumed.draw(7), resumed.example) == (run.draw(7), run.example)
 
 
-@pytest.mark.parametrize("source", ["countdown-easy", "countdown-builtin"])
-def test_countdown_recipes_keep_the_split_and_order_of_the_release(data_of, source):
-    data = data_of(task="countdown", data=source, holdout=72)
-    assert Identity(released=True).fingerprint(data.train, []) == RELEASED_COUNTDOWN[source]
+def test_a_resume_may_change_its_evaluation_set_to_one_that_it_never_trained_on(data_of):
+    run = data_of(sums(30), evaluated=sums(3), holdout=5)
+    resumed = data_of(run=run, evaluated=sums(40)[30:])
+    assert sorted(asked(resumed.eval_sets["more"])) == asked(sums(40)[30:])
+    assert (resumed.train, resumed.eval_sets["holdout"]) == (run.train, run.eval_sets["holdout"])
+    with pytest.raises(UserError, match="trains on 1 of the problems of more"):
+        data_of(run=run, evaluated=numbered([*sums(3), run.train[0]]))
+
+
+@pytest.fixture
+def without_layout(data_of):
+    """Copy one of our task files, less its LAYOUT line."""
+
+    def copy(name):
+        lines = (ROOT / f"{name}_task.py").read_text().splitlines(keepends=True)
+        Path("bare.py").write_text("".join(x for x in lines if not x.startswith("LAYOUT")))
+        return "bare.py"
+
+    return copy
+
+
+@pytest.mark.parametrize("source", COUNTDOWN_SPLITS)
+def test_countdowns_own_sources_keep_their_split_and_order(data_of, source):
+    train = data_of(task="countdown", data=source, holdout=72).train
+    keys = "".join(f"{problem_key(problem, 'countdown')} None" for problem in train)
+    assert digest(keys) == COUNTDOWN_SPLITS[source]
+
+
+def test_a_short_name_brings_its_layout_to_a_task_that_names_none(data_of, without_layout):
+    ours = data_of(task="countdown", data="countdown-easy", holdout=72)
+    bare = data_of(task=without_layout("countdown"), data="countdown-easy", holdout=72)
+    assert (bare.train, bare.eval_sets) == (ours.train, ours.eval_sets)
+    rows = [{"question": "Eggs?", "answer": "9 * 2\n#### 18"}]
+    data = data_of(rows, task=without_layout("math"), data="gsm8k=rows.jsonl")
+    assert data.train == [{"problem": "Eggs?", "answer": "18"}]
 
 
 def test_a_copy_of_the_countdown_task_has_its_split_and_spares_the_table(data_of):
@@ -165,17 +202,23 @@ def test_a_copy_of_the_countdown_task_has_its_split_and_spares_the_table(data_of
     assert not set(map(identity, table(puzzles))) & set(map(identity, copy.train))
 
 
-def test_the_order_of_nums_counts_where_an_answer_may_depend_on_it(data_of):
-    rows = [{"nums": nums, "target": 9, "answer": str(nums.index(2))} for nums in ([2, 7], [7, 2])]
-    assert len(data_of(rows, "str(problem['nums'])", holdout=0).train) == 2
+def test_a_copy_of_the_math_task_reads_rows_as_it_does_and_names_the_columns(data_of, capsys):
+    shutil.copy(ROOT / "math_task.py", "mine.py")
+    rows = [{"body": "Take 1.", "question": "Add 1.", "answer": "1 + 1 = 2\n#### 2"}]
+    assert data_of(rows, task="mine.py").train == [{"problem": "Take 1.\n\nAdd 1.", "answer": "2"}]
+    said = "Columns of rows: passage from body; question from question; answer from answer."
+    assert said in capsys.readouterr().out
 
 
-def test_a_curriculum_reads_the_keys_of_today_and_of_the_release(data_of):
-    rows = [{"problem": f"{n}?"} for n in range(4)]
-    keys = [problem_key(rows[0]), problem_key(rows[1], "task.py")]
-    Path("rates.jsonl").write_text("\n".join(json.dumps({"key": k, "pass_rate": 0}) for k in keys))
-    data = data_of(rows, "problem['problem']", curriculum="rates.jsonl")
-    assert {problem["problem"] for problem in data.draw(1)} == {"0?", "1?"}
+def test_nums_and_target_do_not_make_a_users_task_countdown(data_of):
+    puzzles = random_puzzles(2_100)
+    rows = [*puzzles, puzzles[0] | {"nums": puzzles[0]["nums"][::-1]}]
+    assert data_of(rows, "str(problem)").train == rows
+
+
+def test_a_huge_prompt_is_dropped_without_being_tokenized(data_of):
+    data = data_of([*sums(2), {"question": "a b " * 10**6}], max_prompt_tokens=300)
+    assert (len(data.train), data.dropped["rows"]) == (2, {"prompt over 300 tokens": 1})
 
 
 def test_batches_go_on_past_the_last_step_and_a_curriculum_follows_the_step(data_of):
@@ -229,26 +272,6 @@ def test_python_rows_for_one_of_our_tasks_are_weights_too(data_of):
     Path("rows.py").write_text("def problems(): return [{'nums': (1, 2), 'target': 3}] * 3")
     puzzle = {"nums": [1, 2], "target": 3, "kind": "add/sub", "count": 2}
     assert data_of(task="countdown", data="rows.py").train == [puzzle] * 3
-
-
-@pytest.mark.parametrize("queued", [{"steps_per_sample": 4}, {"tied": "resample"}])
-def test_python_rows_that_a_checkpoint_could_not_hold_are_refused_at_the_start(data_of, queued):
-    Path("rows.py").write_text("def problems(): return [{'question': 'q', 'check': lambda: 1}]")
-    assert data_of(data="rows.py").train[0]["check"]() == 1
-    with pytest.raises(UserError, match=r"rows\.py cannot be pickled .*lambda"):
-        data_of(data="rows.py", **queued)
-    Path("rows.py").write_text(PYTHON)
-    assert len(data_of(data="rows.py", **queued).train) == 58
-
-
-@pytest.mark.parametrize("flags", [{"data": "odd.py"}, {"data": "ok.py", "eval_data": ("odd.py",)}])
-def test_python_rows_that_ranks_could_not_exchange_are_refused_too(data_of, monkeypatch, flags):
-    Path("ok.py").write_text(PYTHON)
-    Path("odd.py").write_text("def problems(): return [{'question': 'q', 'check': lambda: 1}]")
-    assert data_of(**flags).train
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(UserError, match=r"odd\.py cannot be pickled .*ranks"):
-        data_of(**flags)
 
 
 @pytest.mark.parametrize("code", ["", "problems = [{}]", "def problems(): return ['a']"])

@@ -3,14 +3,40 @@ import json
 import pytest
 
 import math_task
-from plumbing.data.layouts import code_row, countdown_row, math_row, wordle_row
-from plumbing.messages import UnusableRow
+from plumbing import layouts
+from plumbing.messages import UnusableRow, UserError
 
 DAPO_PROMPT = (
     "Solve the following math problem step by step. The last line of your response should be of "
     "the form Answer: $Answer (without quotes) where $Answer is the answer to the problem.\n\n"
     'Why?\n\nRemember to put your answer on its own line after "Answer:".'
 )
+
+
+def problems(rows, name="math"):
+    layout = layouts.load(name)
+    columns = layout.find_columns(rows)
+    return [layout.to_problem(row, columns) for row in rows]
+
+
+def math_row(row):
+    return problems([row])[0]
+
+
+def countdown_row(row):
+    return problems([row], "countdown")[0]
+
+
+def wordle_row(row):
+    return problems([row], "wordle")[0]
+
+
+def asked(rows):
+    return [problem["problem"] for problem in problems(rows)]
+
+
+def rewards(problem, *answers):
+    return [math_task.reward(problem, [rf"\boxed{{{answer}}}"])["correct"] for answer in answers]
 
 
 def chat(text, role="user"):
@@ -32,16 +58,27 @@ def test_countdown_row_without_whole_numbers_is_unusable(nums, target):
         countdown_row({"nums": nums, "target": target})
 
 
+@pytest.mark.parametrize(
+    ("text", "nums"),
+    [
+        ("1,000, 25, 5", [1000, 25, 5]),
+        ("[25 2,500]", [25, 2500]),
+        ("25; 1,000,000", [25, 10**6]),
+        ("25,100,5", [25, 100, 5]),
+        ("25,100", [25, 100]),
+    ],
+)
+def test_a_comma_marks_thousands_only_if_something_else_parts_the_numbers(text, nums):
+    assert countdown_row({"nums": text, "target": 5})["nums"] == nums
+    with pytest.raises(UnusableRow, match="commas both part"):
+        countdown_row({"nums": "1,000,25,5", "target": 5})
+
+
 def test_wordle_word_is_five_lower_case_letters():
     assert wordle_row({"word": " HEART "}) == {"word": "heart"}
     for word in ["hearts", "café!", None]:
         with pytest.raises(UnusableRow):
             wordle_row({"word": word})
-
-
-def test_code_row_keeps_its_tests():
-    row = {"problem": "Echo.", "tests": {"inputs": ["1"], "outputs": ["1"]}}
-    assert code_row(row) == row
 
 
 @pytest.mark.parametrize(
@@ -55,7 +92,7 @@ def test_code_row_keeps_its_tests():
         ({"problem": "Why?", "answer": r"\boxed{1}+\frac{1}{2}"}, r"\boxed{1}+\frac{1}{2}"),
         ({"problem": "Why?", "answer": 1e-5}, "0.00001"),
         ({"problem": "Why?", "answer": "007"}, "007"),
-        ({"problem": "Why?", "ground_truth": [1, 2.5]}, "[1, 2.5]"),
+        ({"problem": "Why?", "ground_truth": [1, 2.5]}, "1, 2.5"),
         ({"problem": "Why?", "answer": [7]}, "7"),
         ({"problem": "Why?", "answer": "no solution"}, "no solution"),
         ({"problem": "Why?", "answer": r"Six sevens make $\boxed{42}$, so we are done."}, "42"),
@@ -107,14 +144,133 @@ def test_a_short_question_is_not_taken_for_a_number(text, is_question):
     assert (problem["problem"] == text) == is_question
 
 
-@pytest.mark.parametrize("text", ["17-9", "2.5-1", "9-(4-1)", "-3-4"])
-def test_a_subtraction_that_may_be_a_number_is_not_guessed_at(text):
+@pytest.mark.parametrize("text", ["17-9", "2.5-1", "9-(4-1)", "-3-4", "91", "x+2x", "7 * 8"])
+def test_a_bare_question_keeps_its_instruction(text):
     row = {"problem": text, "answer": "8"}
-    with pytest.raises(UnusableRow, match="a subtraction or a question's number"):
-        math_row(row | {"prompt": "Compute this."})
-    assert math_row(row)["problem"] == text
-    assert math_row(row | {"prompt": f"What is {text}?"})["problem"] == f"What is {text}?"
-    assert math_row(row | {"prompt": "Compute this."}, released=True)["problem"] == text
+    assert asked([row]) == [text]
+    assert asked([row | {"prompt": "Compute this."}]) == [f"Compute this.\n\n{text}"]
+    assert asked([row | {"prompt": f"What is {text}?"}]) == [f"What is {text}?"]
+
+
+@pytest.mark.parametrize("numbers", [["12", "13"], ["3-1", "3-2"], ["", None]])
+def test_a_column_is_numbering_or_question_for_the_whole_file(numbers):
+    rows = [
+        {"problem": number, "question": text, "answer": "8"}
+        for number, text in zip(numbers, ["17-9", "What is twice 4?"])
+    ]
+    assert asked(rows) == ["17-9", "What is twice 4?"]
+    rows[1]["question"] = "12-4"
+    instructed = [row | {"prompt": "Compute this."} for row in rows]
+    assert asked(instructed) == ["Compute this.\n\n17-9", "Compute this.\n\n12-4"]
+
+
+def test_a_short_question_among_worded_ones_stays_the_question():
+    texts = ["What is twice 4?", "17-9", "Find half of 16."]
+    assert asked([{"problem": t, "prompt": "Be brief.", "answer": "8"} for t in texts]) == texts
+
+
+def test_joined_files_may_name_their_columns_differently():
+    rows = [{"problem": "One and 1?", "answer": 2}, {"prompt": "Two and 1?", "solution": "3"}]
+    assert problems(rows) == [
+        {"problem": "One and 1?", "answer": "2"},
+        {"problem": "Two and 1?", "answer": "3"},
+    ]
+
+
+@pytest.mark.parametrize("column", ["body", "context", "passage", "story", "problem"])
+def test_a_story_is_joined_to_its_question_and_the_working_is_not(column):
+    stories = {"Ana has 9 plums and eats 2.": 7.0, "Raj has 8 nuts and eats 5.": 3.0}
+    given_away = {"equation": "9 - 2", "formula": "9-2=7", "rationale": "It is 7.", "hint": "7"}
+    rows = [
+        {column: story, "question": "How many are left?", "answer": answer, **given_away}
+        for story, answer in stories.items()
+    ]
+    assert asked(rows) == [f"{story}\n\nHow many are left?" for story in stories]
+    whole = [row | {"question": f"{row[column]} How many?"} for row in rows]
+    assert asked(whole) == [row["question"] for row in whole]
+
+
+def test_many_answers_to_one_question_name_the_unused_columns():
+    rows = [
+        {"id": n, "setup": f"Ana has {n}.", "level": 1, "question": "How many?", "answer": n}
+        for n in range(3)
+    ]
+    with pytest.raises(UserError, match=r"3 of 3 rows .* not used: setup\. "):
+        problems(rows)
+    others = [{"question": f"What is {n}?", "answer": n} for n in range(40)]
+    assert len(problems(rows + others)) == 43  # a few are mistakes, which are dropped later
+    worked = [row | {"answer": f"As {row['id']} shows.\n#### 5"} for row in rows]
+    assert len(problems(worked)) == 3
+
+
+PRIMES = ["8", "9", "11", "15"]
+LISTED = "Which is prime?\n\n(A) 8\n(B) 9\n(C) 11\n(D) 15"
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"choices": PRIMES, "answer": 2},
+        {"choices": str(PRIMES), "answer": "2"},
+        {"choices": [8, 9, 11, 15], "answer": "c"},
+        {"options": ["A)8", "B)9", "C)11", "D)15"], "correct": "C", "rationale": "C"},
+        {"options": dict(zip("ABCD", PRIMES)), "answer": None, "label": "C"},
+        {"choices": {"text": PRIMES, "label": list("ABCD")}, "answerkey": "C"},
+        {**dict(zip("abcd", PRIMES)), "answer": "(C)"},
+        {f"option_{letter}": text for letter, text in zip("abcd", PRIMES)} | {"answer": "C"},
+        {"question": LISTED, "choices": PRIMES, "answer": "C"},
+    ],
+)
+def test_options_are_in_the_question_and_the_answer_is_a_letter(columns):
+    problem = math_row({"question": "Which is prime?"} | columns)
+    assert (problem["problem"], problem["answer"]) == (LISTED, "C")
+    assert rewards(problem, "C", "B", "2") == [1, 0, 0]
+
+
+def test_options_in_one_text_stay_as_they_are():
+    row = {"question": "Which is prime?", "options": "A) 8 B) 9 C) 11", "answer": "C"}
+    assert math_row(row) == {"problem": "Which is prime?\n\nA) 8 B) 9 C) 11", "answer": "C"}
+
+
+@pytest.mark.parametrize(
+    ("golds", "answers"),
+    [([0, 2], ["A", "C"]), ([2, 4], ["B", "D"]), ([2, 7], [["A", "2"], ["D", "7"]])],
+)
+def test_the_file_says_whether_a_number_is_an_option_or_its_place(golds, answers):
+    rows = [{"question": f"Pick {g}.", "choices": [2, 3, 5, 7], "answer": g} for g in golds]
+    assert [problem["answer"] for problem in problems(rows)] == answers
+    with pytest.raises(UserError, match="an option's number, or the option itself"):
+        problems([rows[0] | {"answer": 2}])
+
+
+@pytest.mark.parametrize("more", [{"a": 3, "b": 4}, {"options": {"seed": 1}}, {"choices": ["7"]}])
+def test_other_columns_are_not_taken_for_options(more):
+    assert asked([{"question": "Add 3 and 4.", "answer": 7} | more]) == ["Add 3 and 4."]
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [{"from": "system", "value": "Be brief."}, {"from": "user", "value": "Why?"}],
+        [
+            {"from": "system", "value": "Be brief."},
+            {"from": "human", "value": "Why?"},
+            {"from": "gpt", "value": "42"},
+        ],
+        chat([{"type": "text", "text": "Be brief."}], "system")
+        + chat([{"type": "text", "text": "Why?", "image": None}]),
+    ],
+)
+@pytest.mark.parametrize("column", ["prompt", "conversations"])
+def test_a_chat_is_read_however_its_turns_are_written(column, turns):
+    problem = math_row({column: turns, "answer": 42})
+    assert problem == {"problem": "Why?", "answer": "42", "system": "Be brief."}
+
+
+def test_a_question_with_an_image_is_not_asked_without_it():
+    parts = [{"type": "image", "image": "a.png"}, {"type": "text", "text": "How many?"}]
+    with pytest.raises(UnusableRow, match="an image"):
+        math_row({"prompt": chat(parts), "answer": 3})
 
 
 @pytest.mark.parametrize("number", ["2024-I-1", "Exercise 3-12", "3.12"])
@@ -129,40 +285,52 @@ def test_list_of_numbers_is_one_answer():
 
 
 @pytest.mark.parametrize(
-    "request_",
+    ("question", "answer"),
     [
-        'Let\'s think step by step and output the final answer after "####".',
-        "Please put your answer in <answer> </answer> tags, e.g.<answer> 1 </answer>.",
-        'End your reply with "Answer: " and the number.',
+        ("Find all roots of x^2 - 3x + 2.", "1, 2"),
+        ("Solve x^2 + 2 = 3x in the interval [0, 5].", "1, 2"),
+        ("List the zeros, in any order.", "1, 2"),
+        ("Find the range of f.", "[1, 2]"),
+        ("Find $x$ and $y$.", "(1, 2)"),
+        ("List the roots in increasing order.", "(1, 2)"),
     ],
 )
-def test_prompt_asks_for_one_answer_format(request_):
-    question = "Write 2.5 as a fraction. What is its numerator?"
-    prompt = [*chat(f"Be brief. {request_}", "system"), *chat(f"{question} {request_}")]
-    problem = math_row({"prompt": prompt, "reward_model": {"ground_truth": "5"}})
-    assert problem == {"problem": question, "answer": "5", "system": "Be brief."}
+def test_the_question_says_what_a_list_of_numbers_is(question, answer):
+    assert math_row({"problem": question, "answer": [1, 2]})["answer"] == answer
 
 
-def test_request_that_cannot_be_cut_from_the_question_drops_the_row():
-    with pytest.raises(UnusableRow, match="another answer format"):
-        math_row({"problem": "Give 2 + 2 as an answer after ####.", "answer": "4"})
+def test_roots_are_all_needed_and_are_no_interval():
+    problem = math_row({"problem": "Find all roots of x^2 - 3x + 2.", "answer": [1, 2]})
+    assert rewards(problem, "1, 2", "2, 1", "1", r"1 \le x \le 2") == [1, 1, 0, 0]
+
+
+def test_a_float_stands_for_the_exact_number():
+    problem = math_row({"problem": "What is 1 divided by 3?", "answer": 1 / 3})
+    assert rewards(problem, r"\frac{1}{3}", "0.33") == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A bag has 3 red and 4 blue balls. Give the number of blue balls in <answer> tags.",
+        "A path is 1500 m long. How long is it? Give your answer in km, inside <answer> tags.",
+        "Reply in this layout:\n<reasoning>\n...\n</reasoning>\n<answer>\n...\n</answer>",
+        "Give 2 + 2 as an answer after ####.",
+    ],
+)
+def test_a_question_and_a_system_message_stay_whole(text):
+    problem = math_row({"prompt": chat(text, "system") + chat(text), "answer": "4"})
+    assert problem == {"problem": text, "answer": "4", "system": text}
+
+
+def test_verls_request_for_another_format_is_removed():
+    text = 'Why? Let\'s think step by step and output the final answer after "####".'
+    assert asked([{"prompt": chat(text), "reward_model": {"ground_truth": "5"}}]) == ["Why?"]
 
 
 def test_olympiadbench_question_keeps_its_context():
     row = {"context": "Let $n$ be 3.", "question": "Find $2n$.", "final_answer": ["6"]}
     assert math_row(row) == {"problem": "Let $n$ be 3.\n\nFind $2n$.", "answer": "6"}
-
-
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"problem": "1", "question": "Why?", "answer": "proof"},
-        {"problem": 'Why? Put the answer after "####".', "answer": r"So \boxed{1}."},
-        {"problem": "Why is $\tan x$?", "answer": ["1", "2"]},
-    ],
-)
-def test_released_run_reads_a_row_as_it_did(row):
-    assert math_row(row, released=True) == {k: row[k] for k in ("problem", "answer")}
 
 
 @pytest.mark.parametrize("info", [None, "{", '{"ground_truth": null}', "[]"])

@@ -1,12 +1,14 @@
 import json
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from helpers import config, topics
 
 import nano_grpo as grpo
 from plumbing import models
-from plumbing.data import order, problem_key
+from plumbing.data import curriculum, order, problem_key
+from plumbing.messages import UserError
 
 
 def test_each_epoch_draws_every_problem_once_in_a_new_order():
@@ -20,21 +22,33 @@ def test_the_order_is_the_one_that_saved_runs_were_drawn_in():
 
 
 def test_the_levels_part_at_a_half_and_an_eighth():
-    assert order.by_level([0.625, 0.5, 0.125, 0.1, 0, 1, None]) == [[0], [1, 2], [3, 4]]
+    assert curriculum.by_level([0.625, 0.5, 0.125, 0.1, 0, 1, None]) == [[0], [1, 2], [3, 4]]
 
 
 @pytest.mark.parametrize(
     ("progress", "mix"), [(0, [0.5, 0.4, 0.1]), (0.5, [0.35, 0.45, 0.2]), (1, [0.2, 0.5, 0.3])]
 )
 def test_the_curriculum_moves_from_easy_to_hard(progress, mix):
-    counts = Counter(order.by_difficulty([[0], [1], [2]], 10_000, 0, 1, progress))
+    counts = Counter(curriculum.by_difficulty([[0], [1], [2]], 10_000, 0, 1, progress))
     assert [counts[level] / 10_000 for level in range(3)] == pytest.approx(mix, abs=0.015)
+
+
+def test_measured_pass_rates_need_an_accuracy(tmp_path):
+    def sampler(name, *values):
+        return lambda problems, label: [[SimpleNamespace(parts={name: v}) for v in values]]
+
+    assert curriculum.measure([{}], sampler("exact", 1, 0, 0, 0)) == [0.25]
+    with pytest.raises(UserError, match="a part named `correct`"):
+        curriculum.measure([{}], sampler("score", 3.5, 0))
+    (tmp_path / "rates.jsonl").write_text('{"key": "a", "pass_rate": null}')
+    with pytest.raises(UserError, match="a part named `correct`"):
+        curriculum.read_pass_rates(tmp_path / "rates.jsonl")
 
 
 def data_of(tiny, folder, **settings):
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in topics(40)))
     cfg = config(tiny, data=str(folder / "rows.jsonl"), **settings)
-    return grpo.Data(cfg, grpo.Task(cfg), grpo.Chat(models.tokenizer(tiny)).encode)
+    return grpo.Data.read(cfg, grpo.Task(cfg), grpo.Chat(models.tokenizer(tiny)))
 
 
 def test_a_curriculum_never_draws_a_problem_that_is_always_solved(tiny, tmp_path):

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 from plumbing.data import Identity, load_problems, problem_key
-from plumbing.data.puzzles import random_puzzles, table
+from plumbing.graders.puzzles import random_puzzles
+from plumbing.layouts.countdown import table
 from plumbing.messages import UserError
 
-hold_out = Identity().hold_out
+hold_out = Identity(layout="math").hold_out
 
 
 @pytest.fixture
@@ -48,17 +49,33 @@ def test_impossible_hold_out_is_refused(count):
         hold_out(sums(3), count)
 
 
-def test_key_ignores_only_what_does_not_change_the_problem():
-    same = [
-        ({"nums": [1, 2], "target": 3}, {"nums": [2, 1], "target": 3, "kind": "add/sub"}),
-        ({"problem": "a  b\n"}, {"problem": "a b", "id": 7}),
-        ({"word": "heart"}, {"word": "heart", "id": 7}),
-        ({"x": 1, "y": 2}, {"y": 2, "x": 1}),
-        ({"nums": [1, 3], "target": 2},) * 2,
-        ({"nums": [1, "a"], "target": 2},) * 2,
-    ]
-    assert all(problem_key(a) == problem_key(b) for a, b in same)
-    assert len({problem_key(a) for a, _ in same}) == len(same)
+@pytest.mark.parametrize(
+    ("layout", "row", "same", "other"),
+    [
+        ("countdown", {"nums": [1, 2], "target": 3}, {"nums": [2, 1], "id": 7}, {"target": 2}),
+        ("math", {"problem": "a  b\n"}, {"problem": "a b", "id": 7}, {"problem": "ab"}),
+        ("wordle", {"word": "heart"}, {"id": 7}, {"word": "earth"}),
+        (None, {"nums": [1, 2], "target": 3}, {}, {"nums": [2, 1]}),
+    ],
+)
+def test_key_ignores_only_what_does_not_change_the_problem(layout, row, same, other):
+    assert problem_key(row, layout) == problem_key(row | same, layout)
+    assert problem_key(row, layout) != problem_key(row | other, layout)
+
+
+def test_a_countdown_source_imports_no_other_layout_and_no_reader():
+    code = (
+        "import sys; from plumbing.data import load_problems;"
+        "load_problems('countdown-easy', 'countdown'); print(*sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1])
+    unwanted = {"layouts.math", "layouts.code", "graders.words", "data.files", "data.hub"}
+    assert not {f"plumbing.{name}" for name in unwanted} & set(output.decode().split())
+
+
+def test_a_misspelt_layout_is_refused():
+    with pytest.raises(UserError, match=r"no LAYOUT named 'maths'\. Did you mean math"):
+        load_problems("gsm8k", "maths")
 
 
 def test_key_is_the_same_in_another_process_which_imports_nothing_heavy():
@@ -112,7 +129,7 @@ def test_missing_column_lists_those_found_and_wanted(save, task, wanted):
 
 def test_one_row_without_a_column_is_only_dropped(save):
     loaded = load_problems(save([{"problem": "?"}, *sums(1)]), "math")
-    assert (loaded.problems, loaded.dropped) == (sums(1), {"missing a column": 1})
+    assert (loaded.problems, loaded.dropped) == (sums(1), {"no answer": 1})
 
 
 def test_benchmark_is_evaluated_whole_and_in_order(save):
@@ -128,7 +145,7 @@ def test_training_never_sees_the_countdown_table(save):
     loaded = load_problems(source, "countdown")
     assert (loaded.name, len(loaded.problems), len(reserved)) == ("mine", 1_800, 300)
     assert loaded.dropped == {"kept for the Countdown table": 300}
-    assert not set(map(problem_key, reserved)) & set(map(problem_key, loaded.problems))
+    assert Identity(layout="countdown").outside(loaded.problems, reserved) == loaded.problems
 
 
 def test_forked_task_gets_the_layout_of_a_short_name_and_otherwise_its_own_columns(save):

@@ -7,14 +7,15 @@ import json
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 
-from plumbing.data import load_problems
+from plumbing.data import load_problems, local_files
 from plumbing.data.sources import find_source
 from plumbing.messages import UserError
 
@@ -36,7 +37,11 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         self.server.asked.append(self.path)
-        if self.path.startswith("/api/"):
+        if "/tree/" in self.path:
+            entry = {"type": "file", "oid": COMMIT}
+            files = self.server.files.items()
+            body = json.dumps([entry | {"path": n, "size": len(c)} for n, c in files]).encode()
+        elif self.path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in self.server.files]
             body = json.dumps({"id": "a/b", "sha": COMMIT, "siblings": siblings}).encode()
         else:
@@ -203,15 +208,24 @@ def test_compressed_shard_leaves_the_values_of_its_split_as_they_are(tmp_path):
     assert questions(str(tmp_path / "packed")) == ["a.csv", "b.csv"]
 
 
-@pytest.mark.parametrize(("suffix", "answer"), [("jsonl", "007"), ("csv", "7")])
-def test_folder_that_only_datasets_reads_warns_if_values_change(tmp_path, capsys, suffix, answer):
-    (tmp_path / "zipped").mkdir()
-    for name in (f"train.{suffix}", f"test.{suffix}"):
-        with zipfile.ZipFile(tmp_path / "zipped" / f"{name}.zip", "w") as packed:
-            packed.writestr(name, content(name))
-    problems = load_problems(str(tmp_path / "zipped"), "mine.py").problems
-    assert problems == [{"question": f"train.{suffix}", "answer": answer}]
-    assert ("007 is 7" in capsys.readouterr().out) == (answer == "7")
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize("name", ["{split}.zip", "{split}.{suffix}.zip"])
+def test_zipped_files_in_a_folder_keep_their_values(tmp_path, name, suffix):
+    for split in ("train", "test"):
+        with zipfile.ZipFile(tmp_path / name.format(split=split, suffix=suffix), "w") as packed:
+            packed.writestr(f"{split}.{suffix}", content(f"{split}.{suffix}"))
+            packed.writestr(f"__MACOSX/._{split}.{suffix}", b"\0\5")
+    assert questions(str(tmp_path)) == [f"train.{suffix}"]
+
+
+def test_local_files_are_those_that_are_read_and_still_there(tmp_path):
+    for name in ("train.csv", "test.csv", "dev.csv", "rows.py"):
+        (tmp_path / name).write_text("never read")
+    more = (str(tmp_path), "math500", "someone/sums", "gone.csv", "aime24=gone.jsonl")
+    cfg = SimpleNamespace(
+        data=str(tmp_path), eval_data=more, decontaminate=(f"mine={tmp_path}/rows.py",)
+    )
+    assert local_files(cfg) == [tmp_path / name for name in ("train.csv", "test.csv", "rows.py")]
 
 
 def test_folder_from_save_to_disk(tmp_path):
@@ -266,6 +280,30 @@ def test_without_the_hub_only_what_was_downloaded_is_given(hub, monkeypatch, tol
     for other in ("someone/sums", "someone/sums:fr"):
         with pytest.raises(UserError, match="Cannot load the dataset someone/sums"):
             questions(other)
+
+
+@pytest.mark.parametrize("told", [False, True], ids=["unreachable", "HF_HUB_OFFLINE"])
+@pytest.mark.parametrize("has_list", [True, False])
+def test_a_dataset_from_hf_download_is_found_without_the_hub(
+    hub, monkeypatch, tmp_path, told, has_list
+):
+    hub.files = {name: content(name) for name in ("train.csv", "test.csv")}
+    snapshot_download("someone/sums", repo_type="dataset")
+    hub.stop()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", told)
+    if not has_list:
+        (tmp_path / f"hub/datasets--someone--sums/trees/{COMMIT}.json").unlink()
+    assert questions("someone/sums") == ["train.csv"]
+    assert questions("someone/sums", for_eval=True) == ["test.csv"]
+
+
+def test_a_part_of_a_download_does_not_pass_for_the_whole(hub, monkeypatch):
+    hub.files = {name: content(name) for name in ("train_a.csv", "train_b.csv", "test.csv")}
+    snapshot_download("someone/sums", repo_type="dataset", ignore_patterns="train_b.csv")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert questions("someone/sums", for_eval=True) == ["test.csv"]
+    with pytest.raises(UserError, match=r"HF_HUB_OFFLINE is set\. First run `hf download someone"):
+        questions("someone/sums")
 
 
 def test_offline_the_cache_of_datasets_serves_only_the_config_that_it_holds(tmp_path):

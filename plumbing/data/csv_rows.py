@@ -115,12 +115,12 @@ def _possible_headers(records: list[Cells], is_default: bool) -> Iterator[int]:
         fits = _fits(records, index)
         is_sentence = _is_padded(cells) and not _usual(cells)
         under_title = fits and len(names) > title_width and not past_header and not is_sentence
-        if len(names) > 1 and all(map(NAME.fullmatch, names[:2])):
-            if is_first or under_title or _usual(cells) > 1:
-                yield index
-                is_wide_title = _is_phrase(names[0]) and _usual(below) > 1
-                if fits and _width(below) and not is_wide_title:
-                    return
+        is_names = len(names) > 1 and all(map(NAME.fullmatch, names[:2]))
+        if is_names and (is_first or under_title or _usual(cells) > 1):
+            yield index
+            is_wide_title = _is_phrase(names[0]) and _usual(below) > 1
+            if fits and _width(below) and not is_wide_title:
+                return
         plain = all(name.isidentifier() and name.islower() for name in names)
         if _usual(cells) or (plain and len(names) > (1 if is_default else 0)):
             past_header = True

@@ -12,12 +12,19 @@ from plumbing.protocols import Groups, Problem
 # The shares of easy, medium and hard problems at the first step and at the last.
 FIRST_MIX, LAST_MIX = (0.5, 0.4, 0.1), (0.2, 0.5, 0.3)
 PROBLEMS_PER_ROUND = 512  # of measuring; bounds the episodes held in memory
+NO_ACCURACY = (
+    "--curriculum needs to know which episodes are solved. Have the task's reward return a part "
+    "named `correct`."
+)
 
 
 def read_pass_rates(path: Path) -> dict[str, float]:
     try:
         lines = filter(str.strip, path.read_text(encoding="utf-8-sig").split("\n"))
-        return {row["key"]: float(row["pass_rate"]) for row in map(json.loads, lines)}
+        rates = {row["key"]: row["pass_rate"] for row in map(json.loads, lines)}
+        if None in rates.values():
+            raise UserError(NO_ACCURACY)
+        return {key: float(rate) for key, rate in rates.items()}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"Cannot read pass rates from {path} ({error!r}). Give --curriculum a JSONL file "
@@ -36,10 +43,7 @@ def measure(problems: list[Problem], sample: Callable[..., Groups]) -> list[floa
             everything += groups[-1]
         part = accuracy_part(everything)
         if part is None:
-            raise UserError(
-                "--curriculum needs to know which episodes are solved. Have the task's reward "
-                "return a part named `correct`."
-            )
+            raise UserError(NO_ACCURACY)
     assert part
     return [sum(is_solved(parts, part) for parts in group) / len(group) for group in groups]
 

@@ -60,7 +60,7 @@ def _listing(hub_id: str) -> tuple[list[str], Fetch]:
     """A dataset's file names, and how to get one."""
     if Path(hub_id).is_dir():
         return _names_in(Path(hub_id)), Path(hub_id).joinpath
-    # The hub's list is kept: without it, some of a split's shards could pass for all of them.
+    # The hub's list is kept: without it, some of a split's files could pass for all of them.
     kept = hub.cached_assets_path("nano-grpo", *hub_id.split("/")) / "files.json"
     options: dict[str, Any] = {"repo_type": "dataset"}
     try:
@@ -68,19 +68,30 @@ def _listing(hub_id: str) -> tuple[list[str], Fetch]:
         commit, names = info.sha, sorted(file.rfilename for file in info.siblings or ())
     except Exception:
         options["local_files_only"] = True
-        if kept.exists():
-            commit, names = json.loads(kept.read_text())
-        else:
-            with suppress(FileNotFoundError):  # as `hf download` left it
-                snapshot = Path(hub.snapshot_download(hub_id, **options))
-                return _names_in(snapshot), snapshot.joinpath
-            if not hub.is_offline_mode():
-                raise
-            commit, names = "", []  # `datasets` may have it in its own cache
+        commit, names = _cached_listing(hub_id, kept)
+        if not names and not hub.is_offline_mode():  # offline, `datasets` may have its own copy
+            raise
     else:
-        with suppress(OSError):
+        with suppress(OSError):  # a cache may be read-only
             kept.write_text(json.dumps([commit, names]))
     return names, lambda name: Path(hub.hf_hub_download(hub_id, name, revision=commit, **options))
+
+
+def _cached_listing(hub_id: str, kept: Path) -> tuple[str, list[str]]:
+    """The commit and file names of our last download or of `hf download`'s, whichever is later."""
+    commit, names = json.loads(kept.read_text()) if kept.exists() else ("", [])
+    options: dict[str, Any] = {"repo_type": "dataset", "local_files_only": True}
+    try:
+        snapshot = Path(hub.snapshot_download(hub_id, ignore_patterns="*", **options))
+    except FileNotFoundError:
+        return commit, names
+    if names and (snapshot.name == commit or snapshot.stat().st_mtime < kept.stat().st_mtime):
+        return commit, names
+    try:
+        names = sorted(file.path for file in hub.get_cached_repo_tree(hub_id, repo_type="dataset"))
+    except hub.errors.CachedRepoTreeNotFoundError:  # an older client keeps no list
+        names = _names_in(snapshot)
+    return snapshot.name, names
 
 
 def _names_in(folder: Path) -> list[str]:

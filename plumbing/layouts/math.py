@@ -26,7 +26,7 @@ NEEDS = "problem (or question, prompt, messages) and answer or solution"
 KNOWN = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 NOT_LABELS = {*KNOWN["questions"], *KNOWN["answers"], "system", "context"}
 NUMBERING = re.compile(r"(?ai)((problem|question|exercise|task|item|no|q)\.? )?[\w.#()-]{1,60}")
-ARITHMETIC = re.compile(r"[\d.()-]+")
+LETTER = re.compile(r"\(?[A-Ja-j]\)?")
 BOX = regex.compile(r"\\boxed\s*\{(((?:\\.|[^{}\\]++|\{(?2)\})*+))\}", regex.DOTALL)
 LOST = re.compile(f"{LOST_BACKSLASH}|{MAYBE_LOST_BACKSLASH}")
 # What the answer's column holds, where it numbers the right option.
@@ -39,19 +39,22 @@ POSITIONS = {"option's number, from 0": 0, "option's number, from 1": 1}
 def find_columns(rows: list[Row]) -> Columns:
     question, instruction = _question_columns(rows)
     answer = _first_columns(rows, _filled(rows, KNOWN["answers"]))
-    key = answer or _filled(rows, KNOWN["option_answers"])[:1]
-    options = _option_columns(rows, key)
+    key = _filled(rows, KNOWN["option_answers"])[:1]
+    options = _option_columns(rows, answer or key)
+    if options and key and answer in ([], ["solution"]):  # beside a key, that is the working
+        answer = key
     parts = {
         "instruction": instruction,
         "passage": _filled(rows, KNOWN["passages"]),
         "question": question,
         "options": options,
-        "answer": key if options else answer,
+        "answer": answer or present(rows, KNOWN["answers"]),
     }
-    columns = {role: names for role, names in parts.items() if names or role in NOT_LABELS}
-    if options and key:
+    needed = ("question", "answer")
+    columns = {role: names for role, names in parts.items() if names or role in needed}
+    if options and answer:
         columns |= _position_column(rows, columns)
-    if question and columns["answer"]:
+    if question and answer:
         _check_nothing_is_missing(rows, columns)
     return columns
 
@@ -92,14 +95,18 @@ def _only_numbers_the_rows(rows: list[Row], name: str, later: list[str]) -> bool
     values = _texts(rows, name)
     if 2 * sum(bool(NUMBERING.fullmatch(value)) for value in values) < len(values):
         return False
-    may_be_maths = values[:1] not in (["0"], ["1"]) and all(map(ARITHMETIC.fullmatch, values))
     for other in later:
         texts = set(_texts([row for row in rows if name in row], other))
         tells_rows_apart = 2 * len(texts) > len(set(values))
-        has_maths = any(re.search(r"[\d$]", text) for text in texts)
-        if tells_rows_apart and (has_maths or not may_be_maths):
+        if tells_rows_apart and not all(map(_is_instruction, texts)):
             return True
     return False
+
+
+def _is_instruction(text: str) -> bool:
+    """`Factor this.` and `Simplify:` hold no maths, and point to something else."""
+    points = re.search(r"(?i)\b(this|these|it|following|below|above)\b|:$|^\w+\.?$", text)
+    return bool(points) and not re.search(r"[\d$]", text)
 
 
 def _texts(rows: list[Row], name: str) -> list[str]:
@@ -121,30 +128,34 @@ def _option_columns(rows: list[Row], answer: list[str]) -> list[str]:
             continue
         # Plain `a` and `b` may be the numbers of a sum, unless the answers are letters.
         golds = [_text(row.get(_first_name(row, answer))) for row in rows]
-        if prefix or 2 * sum(bool(re.fullmatch(r"\(?[A-Ja-j]\)?", g)) for g in golds) > len(golds):
+        if prefix or 2 * sum(bool(LETTER.fullmatch(gold)) for gold in golds) > len(golds):
             return names
     return []
 
 
 def _position_column(rows: list[Row], columns: Columns) -> Columns:
     """MMLU's answer 2 is its third option. Elsewhere, 2 is the option that reads `2`."""
-    answers = []
+    choices = []
     for row in rows:
-        gold = _text(row.get(_first_name(row, columns["answer"]))).removesuffix(".0")
         options = _options(row, columns["options"])
-        if gold and isinstance(options, list) and options:
-            answers.append((gold, options))
-    for role, first in POSITIONS.items():
-        if not all(gold in map(str, range(first, first + len(some))) for gold, some in answers):
-            continue
-        if not all(gold in options for gold, options in answers):
-            return {role: columns["answer"]}
-        if answers:
-            raise UserError(
-                f"each {columns['answer'][0]} may be an option's number, or the option itself. "
-                "Write the right option's letter."
-            )
-    return {}
+        column = _first_name(row, columns["answer"])
+        if options and isinstance(options, list):
+            with suppress(UnusableRow):
+                choices.append((_answer(row.get(column), column, ""), options))
+    as_text = sum(gold in options for gold, options in choices)
+    as_number = {
+        role: sum(bool(_letter_at(gold, options, first)) for gold, options in choices)
+        for role, first in POSITIONS.items()
+    }
+    role = max(as_number, key=as_number.__getitem__)
+    if as_number[role] <= len(choices) / 2 or as_number[role] < as_text:
+        return {}
+    if as_number[role] == as_text:
+        raise UserError(
+            f"each {columns['answer'][0]} may be an option's number, or the option itself. "
+            "Write the right option's letter."
+        )
+    return {role: columns["answer"]}
 
 
 def _check_nothing_is_missing(rows: list[Row], columns: Columns) -> None:
@@ -198,7 +209,7 @@ def to_problem(row: Row, columns: Columns) -> Problem:
     if options:
         first = next((POSITIONS[role] for role in POSITIONS if role in columns), None)
         answer = _as_letter(answer, options, first)
-        question = _joined([question, _listed(options)])
+        question = _with_options(question, options)
 
     more = labels(row, skip=NOT_LABELS.union(*columns.values()))
     if system:
@@ -308,21 +319,32 @@ def _options(row: Row, names: list[str]) -> list[str] | str:
     return texts
 
 
-def _listed(options: list[str] | str) -> str:
+def _with_options(question: str, options: list[str] | str) -> str:
     if isinstance(options, str):
-        return options
-    return "\n".join(f"({letter}) {text}" for letter, text in zip(LETTERS, options))
+        return _joined([question, options])
+    lettered = list(zip(LETTERS, options))
+    if all(re.search(rf"\b{a}\W{{1,4}}{re.escape(text)}", question) for a, text in lettered):
+        return question  # it lists them already
+    return question + "\n\n" + "\n".join(f"({letter}) {text}" for letter, text in lettered)
+
+
+def _letter_at(gold: Any, options: list[str], first: int) -> str:
+    letters = {str(number): letter for number, letter in enumerate(LETTERS[: len(options)], first)}
+    return letters.get(str(gold).removesuffix(".0"), "")
 
 
 def _as_letter(gold: str | list[str], options: list[str] | str, first: int | None) -> Any:
     """The right option's letter. `first` is the first option's number, if the gold is a number."""
     if isinstance(gold, list):  # several letters are all needed
-        return ", ".join(gold) if all(item in LETTERS for item in gold) else gold
+        return ", ".join(gold) if set(gold) <= set(LETTERS) else gold
     if isinstance(options, list) and first is not None:
-        return LETTERS[int(float(gold)) - first]
-    if isinstance(options, list) and gold in options and gold not in LETTERS[: len(options)]:
+        letter = _letter_at(gold, options, first)
+        if not letter:
+            raise UnusableRow("an answer that numbers no option")
+        return letter
+    if isinstance(options, list) and gold in options and gold not in set(LETTERS[: len(options)]):
         return [LETTERS[options.index(gold)], gold]
-    return gold.strip("()").upper() if re.fullmatch(r"\(?[A-Ja-j]\)?", gold) else gold
+    return gold.strip("()").upper() if LETTER.fullmatch(gold) else gold
 
 
 # From a row to its answer.
