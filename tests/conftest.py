@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from checks.tiny import letter_flags, tiny_model
-from plumbing import process
+from plumbing import exits, process
 
 process.prepare_libraries()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -29,3 +29,10 @@ def letters(tmp_path_factory, tiny):
 @pytest.fixture(scope="session")
 def device():
     return process.start()
+
+
+@pytest.fixture(autouse=True)
+def no_request_to_stop():
+    """A command forgets these as it ends, and a test of its parts has no such end."""
+    yield
+    exits.state.has_work, exits.state.request = False, None

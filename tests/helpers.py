@@ -2,7 +2,9 @@
 
 import json
 import random
+import shutil
 from functools import cache
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -10,11 +12,22 @@ from safetensors.torch import load_file
 
 import nano_grpo as grpo
 from checks.tiny import LETTER_TASK, TEMPLATE
-from plumbing import models, process
+from plumbing import exits, models, process
+from plumbing.run import checkpoint
 from plumbing.run.format import read_log
 
 ASK = [{"role": "user", "content": "hi"}]
 SGD_RATE = 1024.0  # large, so that a step is not lost in the rounding of the weights
+ASYNC_SCHEDULER = False  # for `sampler_for`
+# Like Qwen3's: a reply loses its reasoning once a user message follows it.
+FORGETFUL = (
+    TEMPLATE.replace(
+        "{{ m.content }}",
+        "{{ m.content.split('</think>')[-1] if m.role == 'assistant' and not loop.last "
+        "else m.content }}",
+    )
+    + "{% if enable_thinking is false %}<think></think>{% endif %}"
+)
 TOOL_TEMPLATE = "{% if tools %}Tools: {{ tools | tojson }}{% endif %}" + TEMPLATE.replace(
     "{{ m.content }}",
     "{{ m.content }}{% for call in m.tool_calls %}"
@@ -107,15 +120,23 @@ def disturb(model, size=0.01, seed=1):
 
 
 @cache  # for good: collecting an engine would end the process group
-def _sampler(folder, max_model_len, settings):
+def _sampler(folder, max_model_len, settings, async_scheduler):
+    from vllm.platforms.cpu import CpuPlatform
+
     cfg = config(folder, max_model_len=max_model_len, **dict(settings))
-    engine_settings = grpo.vllm_settings(cfg, process.start())
-    return grpo.Sampler(None, None, engine_settings)
+    check = CpuPlatform.check_and_update_config
+
+    def check_then_choose(vllm_config):  # a CPU's own check turns it off
+        check(vllm_config)
+        vllm_config.scheduler_config.async_scheduling = async_scheduler
+
+    with patch.object(CpuPlatform, "check_and_update_config", check_then_choose):
+        return grpo.Sampler(None, None, grpo.vllm_settings(cfg, process.start()))
 
 
 def sampler_for(cfg, task=None, **settings):
     """A real vLLM engine, shared between tests, holding the start weights of `cfg.model`."""
-    sampler = _sampler(cfg.model, cfg.max_model_len, tuple(settings.items()))
+    sampler = _sampler(cfg.model, cfg.max_model_len, tuple(settings.items()), ASYNC_SCHEDULER)
     sampler.task, sampler.chat = task or grpo.Task(cfg), grpo.Chat(models.tokenizer(cfg.model))
     resync(grpo.load_model(cfg, process.start()), sampler)
     return sampler
@@ -160,3 +181,25 @@ def watch(monkeypatch, sampler, **changes):
 
     monkeypatch.setattr(engine, "add_request", add)
     return requests
+
+
+def folder_for(cfg, script=grpo.__file__):
+    """A run's folder, with its problems read, as `run` has it before the models load."""
+    folder = grpo.RunFolder(cfg, Path(script))
+    folder.read_data(grpo.Task(cfg), grpo.Chat(models.tokenizer(cfg.model)))
+    return folder
+
+
+def save_step(folder, step):
+    """A checkpoint of the start model, whose weights file ends with the step. Nothing trains."""
+
+    def write(trainer, chat, base, state, draft):
+        shutil.copytree(models.model_folder(base), draft, dirs_exist_ok=True)
+        (draft / "resume").mkdir()
+        (draft / "step.safetensors").write_text(str(step))
+
+    with folder.updating(step, None, grpo.Queue()):
+        pass
+    exits.state.has_work = False
+    with patch.object(checkpoint, "save", write):
+        folder.save()

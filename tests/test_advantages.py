@@ -1,5 +1,5 @@
 import pytest
-from helpers import config, episode
+from helpers import assign, config, episode
 
 import nano_grpo as grpo
 
@@ -13,7 +13,7 @@ def compared(rewards, lengths=None, truncated=(), **settings):
         ]
         for p, rows in enumerate(zip(rewards, lengths))
     ]
-    grpo.compare(groups, config(**settings))
+    assign(groups, config(**settings))
     flat = [e for group in groups for e in group]
     return [e.advantage for e in flat], [e.weight for e in flat]
 
@@ -66,6 +66,9 @@ def test_the_overlong_penalty_rises_from_0_at_1536_tokens_to_1_at_2048():
         ({"average": "constant", "max_tokens": 10}, [1 / 40] * 4),
         ({"average": "prompt", "tied": "drop"}, [1 / 4, 1 / 4, 0, 0]),
         ({"average": "token", "tied": "drop"}, [1 / 4, 1 / 4, 0, 0]),
+        ({"average": "constant", "tied": "drop", "max_tokens": 10}, [1 / 20, 1 / 20, 0, 0]),
+        ({"tied": "skip", "kl_coef": 0.0}, [1 / 12, 1 / 12, 0, 0]),
+        ({"tied": "train", "kl_coef": 0.0}, [1 / 12] * 4),
     ],
 )
 def test_each_average_gives_its_weights(settings, expected):

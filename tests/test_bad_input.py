@@ -9,8 +9,9 @@ from helpers import config
 from launch import ROOT
 
 import nano_grpo as grpo
-from plumbing import models, process, run_folder, settings
+from plumbing import exits, models, settings
 from plumbing.messages import UserError, printable
+from plumbing.run.format import read_config
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +42,7 @@ def test_with_no_gpu_a_gpu_recipe_names_the_cpu_one_unless_a_model_was_chosen(ti
     ("flags", "message"),
     [
         ("--group-size 1", "--group-size must be 2 or more"),
+        ("--eval-samples 0", "--eval-samples must be more than 0"),
         ("--steps 0", "--steps must be more than 0"),
         ("--temperature 0", "--temperature must be"),
         ("--lr nan", "--lr must be 0 or more"),
@@ -95,9 +97,9 @@ def test_someone_elses_folder_is_never_resumed_into(letters, tmp_path):
 
 
 def test_a_folder_from_a_later_release_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "config.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(UserError, match="Upgrade"):
-        run_folder.read_config(tmp_path)
+        read_config(tmp_path)
 
 
 PROMPT = "def build_prompt(problem, replies): return [{'role': 'user', 'content': 'hi'}]\n"
@@ -126,7 +128,7 @@ def test_a_tasks_own_exception_keeps_its_traceback_and_names_the_problem(letters
     (tmp_path / "task.py").write_text(PROMPT + "def reward(p, replies): return {'r': p['gold']}\n")
     with pytest.raises(KeyError) as error:
         grpo.run(settings.parse(grpo.Config, [*letters, "--task", "task.py"]))
-    text = process.explain(error.value)
+    text = exits.explain(error.value)
     assert re.search(
         r'task.py", line 2.*KeyError.*\'topic\': \'no\. .*columns are: topic', text, re.S
     )
@@ -144,7 +146,7 @@ def test_a_task_gets_its_options_in_the_problem_and_may_return_numpy_numbers(tmp
 def test_an_over_long_prompt_is_dropped_and_counted_at_the_start(tiny, tmp_path, capsys):
     (tmp_path / "rows.csv").write_text(f"topic\nshort\n{'long' * 10}\n{'ab' * 20}\n")
     cfg = config(tiny, data="rows.csv", max_model_len=60)
-    data = grpo.Data(cfg, grpo.Task(cfg), grpo.Chat(models.tokenizer(tiny)).encode)
+    data = grpo.Data.read(cfg, grpo.Task(cfg), grpo.Chat(models.tokenizer(tiny)))
     assert [problem["topic"] for problem in data.train] == ["short", "ab" * 20]
     assert "Dropped from rows: 1 (prompt over 59 tokens)." in capsys.readouterr().out
 

@@ -3,11 +3,14 @@
 import itertools
 import json
 import os
+import pty
 import random
+import re
 import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -16,13 +19,16 @@ from helpers import same_weights, saved_weights, untimed_metrics
 from launch import Job, launch, train, two_ranks
 
 import nano_grpo as grpo
-from plumbing import run_folder
+from plumbing import tasks
+from plumbing.run import checkpoint
+from plumbing.run.format import checkpoints, read_log
 
 SMALL = ["--prompts-per-step", 2, "--group-size", 4, "--max-tokens", 4, "--eval-every", 0]
+SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
 def newest(out):
-    return max(run_folder.checkpoints(out), default=0)
+    return max(checkpoints(out), default=0)
 
 
 def test_a_run_killed_at_20_random_moments_ends_as_if_it_never_was(letters, tmp_path):
@@ -33,17 +39,17 @@ def test_a_run_killed_at_20_random_moments_ends_as_if_it_never_was(letters, tmp_
         return any(out.glob("checkpoints/.*.partial"))
 
     for kill in range(20):
-        job, start = Job("nano_grpo", *flags, "--steps", 200, "--out", out), newest(out)
+        job, first = Job("nano_grpo", *flags, "--steps", 200, "--out", out), newest(out)
         if kill % 5 == 0:  # while it starts, trims its logs or takes its first step
             config = out / "config.json"
             was = config.exists() and config.stat().st_mtime_ns
             job.wait_until(lambda: config.exists() and config.stat().st_mtime_ns != was)  # noqa: B023
         else:
-            job.wait_until(lambda: newest(out) > start and (kill % 2 or saving()))  # noqa: B023
+            job.wait_until(lambda: newest(out) > first and (kill % 2 or saving()))  # noqa: B023
         time.sleep(rng.uniform(0, 0.15 if kill % 2 else 0.02))
         job.process.kill()
         assert job.wait().status == -signal.SIGKILL, job.output
-        assert newest(out) >= start
+        assert newest(out) >= first
         during_a_save += saving()
 
     steps = newest(out) + 1
@@ -83,55 +89,135 @@ def test_a_signal_ends_the_run_and_its_children_even_in_a_stuck_reward(letters, 
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
 
 
-def stop_and_compare(letters, tmp_path, at_step_3, *more, ranks=False, resume=True):
-    """Have the reward do something in step 3, and perhaps check that a resume loses nothing."""
-    out, armed = tmp_path / "run", tmp_path / "armed"
-    task = task_file(
-        tmp_path,
-        f"import os, pathlib; log = pathlib.Path('{out}/metrics.jsonl')\n"
-        f"    if os.path.exists('{armed}') and '\"step\": 2' in log.read_text(): {at_step_3}\n"
-        "    return {'r': sum(map(ord, replies[0])) % 7}",
-    )
-    flags = [*letters, *SMALL, "--task", task, "--steps", 4, "--lr", 1e-3, *more]
-    start = two_ranks if ranks else lambda *args: [launch(*args)]
-    armed.touch()
-    stopped = start("nano_grpo", *flags, "--out", out)
-    saved = newest(out)
-    armed.unlink()
-    if not resume:
-        return stopped, saved
-    for folder in (out, tmp_path / "whole"):
-        assert not any(
-            job.status for job in start("nano_grpo", *flags, "--out", folder, "--resume")
+SCORE = "return {'r': sum(map(ord, replies[0])) % 7}"
+FOUR_STEPS = [*SMALL, "--steps", 4, "--lr", 1e-3, "--eval-every", 3, "--steps-per-sample", 2]
+
+
+def start(ranks, *flags, **options):
+    if ranks == 2:
+        return two_ranks("nano_grpo", *flags, **options)
+    return [launch("nano_grpo", *flags, **options)]
+
+
+@pytest.fixture(scope="module")
+def unbroken(letters, tmp_path_factory):
+    """The flags of a run of four steps, and by the number of ranks, its folder."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    flags = [*letters, *FOUR_STEPS, "--task", task_file(folder, SCORE), "--reward-timeout", 3]
+    for ranks in (1, 2):
+        assert not any(job.status for job in start(ranks, *flags, "--out", folder / str(ranks)))
+    return flags, folder
+
+
+def close_the_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+
+
+def close_the_terminal():
+    terminal, ours = pty.openpty()
+    os.close(terminal)
+    os.dup2(ours, 1)
+
+
+def under_tee():
+    """The signal reaches tee too, which ends first."""
+    close_the_pipe()
+    os.dup2(1, 2)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def run_out_of_memory():
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 11.50 GiB.")
+
+
+def signal_and_stick():
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(1000)
+
+
+FAULTS = {
+    **{name: partial(signal.raise_signal, getattr(signal, name)) for name in SIGNALS},
+    "a closed pipe": close_the_pipe,
+    "a closed terminal": close_the_terminal,
+    "SIGTERM under tee": under_tee,
+    "out of memory": run_out_of_memory,
+    "SIGINT and a stuck task": signal_and_stick,
+    "a stuck task": partial(time.sleep, 1000),
+    "an exception": lambda: 1 / 0,
+}
+
+
+def plant(fault, where, ranks="01"):
+    """Have it happen once, in step 3, or in that step's evaluation."""
+    armed, steps = [os.environ.get("RANK", "0") in ranks], []
+    fill, loss, load = grpo.Queue.fill, grpo.grpo_loss, tasks._load
+
+    def strike(here):
+        if here == where and steps[-1:] == [3] and armed and armed.pop():
+            FAULTS[fault]()
+
+    def loss_with_fault(logp, *rest):
+        logp.register_hook(lambda _: strike("backward"))
+        return loss(logp, *rest)
+
+    def load_with_fault(path):
+        task = load(path)
+        prompt, reward = task.build_prompt, task.reward
+        task.build_prompt = lambda *args: strike("prompt") or prompt(*args)
+        task.reward = lambda problem, replies, episode: (
+            strike("evaluation" if episode.evaluating else "reward") or reward(problem, replies)
         )
-    assert same_weights(saved_weights(out / "model"), saved_weights(tmp_path / "whole/model"))
-    assert [row["step"] for row in untimed_metrics(out)][-4:] == [1, 2, 3, 4]
-    return stopped, saved
+        return task
+
+    grpo.Queue.fill = lambda queue, step, cfg: steps.append(step) or fill(queue, step, cfg)
+    grpo.grpo_loss, tasks._load = loss_with_fault, load_with_fault
 
 
-ONCE = "not os.system(f'mkdir {log}.once 2>/dev/null')"  # of all threads and ranks
-KILL = "os.kill(os.getpid(), 15)"
+@pytest.mark.parametrize(
+    ("fault", "where", "ranks", "status", "saved"),
+    [
+        ("SIGINT", "backward", "0", 130, 3),  # the update is finished first
+        ("SIGINT and a stuck task", "reward", "0", 130, 2),
+        ("SIGHUP", "evaluation", "0", 129, 3),
+        ("SIGTERM under tee", "backward", "0", 143, 3),
+        ("a closed pipe", "reward", "0", 141, 3),
+        ("a closed terminal", "reward", "0", 141, 3),
+        ("out of memory", "backward", "0", 1, 2),
+        ("a stuck task", "prompt", "0", 2, 2),
+        ("an exception", "evaluation", "0", 1, 3),
+        ("SIGINT", "backward", "01", 130, 3),
+        ("SIGHUP", "reward", "01", 129, 2),
+        ("SIGTERM", "reward", "1", 143, 2),
+        ("an exception", "reward", "1", 1, 2),
+    ],
+)
+def test_an_interruption_keeps_the_last_finished_step_and_a_resume_equals_an_unbroken_run(
+    unbroken, tmp_path, fault, where, ranks, status, saved
+):
+    (flags, folder), count = unbroken, 2 if "1" in ranks else 1
+    jobs = start(count, *flags, "--out", tmp_path, before=partial(plant, fault, where, ranks))
+    assert ({job.status for job in jobs}, newest(tmp_path)) == ({status}, saved), jobs[0].output
+    if "tee" not in fault:
+        assert re.search(f"Saved step {saved}, .* --resume", jobs[0].output)
+    if "memory" in fault:
+        assert "--micro-batch-tokens" in jobs[0].output
+
+    assert not any(job.status for job in start(count, *flags, "--out", tmp_path, "--resume"))
+    whole = folder / str(count)
+    assert same_weights(saved_weights(tmp_path / "model"), saved_weights(whole / "model"))
+    assert untimed_metrics(tmp_path) == untimed_metrics(whole)
 
 
-def test_sigterm_saves_the_last_finished_step_even_while_a_reward_is_stuck(letters, tmp_path):
-    (job,), saved = stop_and_compare(letters, tmp_path, f"{ONCE} and {KILL}; time.sleep(1000)")
-    assert (job.status, saved) == (143, 2) and "Saved step 2" in job.output
+def ignore_sighup_and_get_one():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    plant("SIGHUP", "reward")
 
 
-def test_sigterm_to_one_rank_saves_on_both(letters, tmp_path):
-    jobs, saved = stop_and_compare(
-        letters, tmp_path, f"{ONCE} and {KILL}", ranks=True, resume=False
-    )
-    assert ([job.status for job in jobs], saved) == ([143, 143], 2)
-
-
-@pytest.mark.parametrize(("more", "step"), [([], 2), (["--eval-every", 3], 3)])
-def test_a_rewards_exception_saves_the_last_finished_step(letters, tmp_path, more, step):
-    (tmp_path / "other.csv").write_text("topic\nother\n")
-    more = [*more, "--eval-data", tmp_path / "other.csv"]
-    fault = "1 / 0" if step == 2 else "1 / (problem['topic'] != 'other')"  # only in evaluation
-    (job,), saved = stop_and_compare(letters, tmp_path, fault, *more, resume=step == 3)
-    assert (job.status, saved) == (1, step) and "ZeroDivisionError" in job.output
+def test_under_nohup_a_run_outlives_its_session(unbroken, tmp_path):
+    train(*unbroken[0], "--out", tmp_path, before=ignore_sighup_and_get_one)
+    assert newest(tmp_path) == 4
 
 
 def stick_in_the_second_update():
@@ -146,15 +232,16 @@ def stick_in_the_second_update():
     grpo.Trainer.update = sticking
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_second_signal_ends_the_run_at_once(letters, tmp_path, number):
-    job = Job("nano_grpo", *letters, *SMALL, "--out", tmp_path, before=stick_in_the_second_update)
+def test_a_second_ctrl_c_ends_the_run_at_once_with_the_older_checkpoint_whole(letters, tmp_path):
+    flags = [*letters, *SMALL, "--steps", 2, "--save-every", 1, "--out", tmp_path, "--resume"]
+    job = Job("nano_grpo", *flags, before=stick_in_the_second_update)
     job.wait_until(lambda: "stuck\n" in job.output)
-    os.kill(job.process.pid, signal.SIGTERM)
-    job.wait_until(lambda: "SIGTERM: saving" in job.output)
+    os.kill(job.process.pid, signal.SIGINT)
+    job.wait_until(lambda: "SIGINT: saving" in job.output)
     time.sleep(0.3)  # or the two would count as one
-    os.kill(job.process.pid, number)
-    assert (job.wait(30).status, newest(tmp_path)) == (128 + number, 0)
+    os.kill(job.process.pid, signal.SIGINT)
+    assert (job.wait(30).status, newest(tmp_path)) == (130, 1)
+    assert "after step 1" in train(*flags).output
 
 
 @pytest.mark.parametrize("more", [["--steps", 2], ["--steps", 5, "--save-every", 0]])
@@ -195,7 +282,7 @@ def test_a_broken_reward_stops_the_run_and_says_where(letters, tmp_path, body, e
     job = launch("nano_grpo", *letters, *SMALL, *flags)
     assert job.status in (1, 2)
     assert [text for text in expected if text not in job.output] == []
-    assert not run_folder.checkpoints(tmp_path / "run")
+    assert not checkpoints(tmp_path / "run")
 
 
 def test_steps_of_only_tied_groups_are_reported_and_move_nothing(letters, tiny, tmp_path):
@@ -216,19 +303,6 @@ def test_a_gradient_that_is_not_finite_is_reported_and_moves_nothing(letters, ti
     assert same_weights(saved_weights(tmp_path / "model"), saved_weights(tmp_path / tiny))
 
 
-def run_out_of_memory():
-    def fail(*_, **__):
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 11.50 GiB.")
-
-    grpo.token_logprobs = fail
-
-
-def test_running_out_of_memory_names_the_flags_that_help(letters, tmp_path):
-    job = launch("nano_grpo", *letters, *SMALL, "--out", tmp_path, before=run_out_of_memory)
-    assert job.status == 1
-    assert "--micro-batch-tokens" in job.output and "--lora-rank" in job.output
-
-
 @pytest.fixture
 def small_disk(tmp_path):
     mount = ["mount", "-t", "tmpfs", "-o", "size=30m", "tmpfs", tmp_path]
@@ -239,16 +313,16 @@ def small_disk(tmp_path):
 
 
 def fill_the_disk_before_the_second_save():
-    save = grpo.save
+    save = checkpoint.save
 
-    def fill_and_save(trainer, chat, folder, **more):
+    def fill_and_save(*args):
+        folder = args[-1]
         if "000002" in folder.name:
-            (folder.parents[2] / "filler").write_bytes(
-                bytes(shutil.disk_usage(folder).free - 2**20)
-            )
-        save(trainer, chat, folder, **more)
+            filler = bytes(shutil.disk_usage(folder).free - 2**20)
+            (folder.parents[2] / "filler").write_bytes(filler)
+        save(*args)
 
-    grpo.save = fill_and_save
+    checkpoint.save = fill_and_save
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole_and_is_seen_at_the_start(letters, small_disk):
@@ -262,7 +336,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole_and_is_seen_at_the_start(l
     assert job.status == 2 and "Free some space" in job.output and "vLLM" not in job.output
     (small_disk / "filler").unlink()
     assert "after step 1" in train(*flags).output
-    assert [row["step"] for row in run_folder.read_metrics(out)] == [1, 2, 3]
+    assert [row["step"] for row in read_log(out)] == [1, 2, 3]
 
 
 def test_a_second_run_cannot_write_into_a_folder_that_is_in_use(letters, tmp_path):

@@ -10,7 +10,8 @@ from textbook import textbook_varlen
 
 import nano_grpo as grpo
 from checks.tiny import tiny_model
-from plumbing import memory, models, process, tree
+from plumbing import memory, model_types, process, tree
+from plumbing.messages import UserError
 
 CPU = torch.device("cpu")
 # Few distinct tokens, so that episodes share beginnings, repeat and contain each other.
@@ -41,7 +42,7 @@ def assert_equals_stock(ours, stock, episodes, temperature=1.0):
     assert relative_gap(*gradients) < 1e-5
 
 
-@pytest.fixture(scope="module", params=models.TREE_MODELS)
+@pytest.fixture(scope="module", params=model_types.TREE_MODELS)
 def pair(request, tmp_path_factory):
     settings = {"tie_word_embeddings": request.param != "llama", "initializer_range": 0.06}
     folder = tiny_model(tmp_path_factory.mktemp("model"), request.param, **settings)
@@ -118,7 +119,7 @@ def test_the_chunked_head_has_the_gradient_of_the_whole_logits(monkeypatch, used
     )
     chosen, factors = torch.randint(30, (10,)), torch.randn(10, 2) * torch.tensor(used)
     factors[:4, 1] = 0  # the entropy counts even if the first chunk does not use it
-    ours = grpo.ChunkedHead.apply(hidden, head, chosen, 0.7)
+    ours = tree.ChunkedHead.apply(hidden, head, chosen, 0.7, grpo.read_logits, True)
     exact = torch.distributions.Categorical(logits=hidden @ head.T / 0.7)
     expected = torch.stack([exact.log_prob(chosen), exact.entropy()], dim=1)
     torch.testing.assert_close(ours, expected)
@@ -129,7 +130,7 @@ def test_the_chunked_head_has_the_gradient_of_the_whole_logits(monkeypatch, used
 
 
 def test_each_distinct_token_is_one_node():
-    nodes, paths, branches = grpo.prefix_tree([[5, 6, 7], [5, 6, 8, 9], [5, 6], [6, 6]])
+    nodes, paths, branches = tree.prefix_tree([[5, 6, 7], [5, 6, 8, 9], [5, 6], [6, 6]])
     assert [path.tolist() for path in paths] == [[0, 1, 2], [0, 1, 3, 4], [0, 1], [5, 6]]
     assert branches == [3, 2, 0, 2]
     tokens, positions, parents = nodes
@@ -153,7 +154,7 @@ UNSERVED = {
 def test_a_model_that_the_tree_does_not_serve_equals_its_stock_forward(tmp_path, kind, settings):
     folder = tiny_model(tmp_path, kind, **settings)
     ours = grpo.load_model(config(folder), CPU)
-    assert not models.tree_serves(ours.config)
+    assert not model_types.tree_serves(ours.config)
     episodes = [episode(range(3, 9), range(20, 26)), episode(range(3, 9), [20, 9])]
     assert_equals_stock(ours, stock_model(folder), episodes)
 
@@ -164,8 +165,9 @@ def test_the_temperature_applies_to_log_probabilities_and_entropy():
     assert entropy[0].item() == pytest.approx(-0.2 * log(0.2) - 0.8 * log(0.8))
 
 
-def test_the_fp32_head_does_not_round_logits_to_bfloat16(tiny):
-    model = grpo.load_model(config(tiny, dtype="bfloat16"), CPU)
+@pytest.mark.parametrize("prefix_tree", [True, False])
+def test_the_fp32_head_does_not_round_logits_to_bfloat16(tiny, prefix_tree):
+    model = grpo.load_model(config(tiny, dtype="bfloat16", prefix_tree=prefix_tree), CPU)
     e, hidden = episode([5, 6], [7, 8, 9]), []
     model.model.norm.register_forward_hook(lambda *call: hidden.append(call[2][0, 1:4]))
     exact, rounded = (
@@ -176,18 +178,30 @@ def test_the_fp32_head_does_not_round_logits_to_bfloat16(tiny):
     assert (exact - expected).abs().max() < 2e-6 < (rounded - expected).abs().max()
 
 
-@given(batch=st.lists(turns, max_size=12), budget=st.integers(1, 60), tree=st.booleans())
-def test_micro_batches_hold_each_episode_once_and_keep_to_the_budget(batch, budget, tree):
+@given(batch=st.lists(turns, max_size=12), budget=st.integers(1, 60), shared=st.booleans())
+def test_micro_batches_hold_each_episode_once_and_keep_to_the_budget(batch, budget, shared):
     episodes = [from_turns(pairs) for pairs in batch]
-    batches = grpo.micro_batches(episodes, budget, tree)
+    batches = tree.micro_batches(episodes, budget, shared)
     assert sorted(id(e) for some in batches for e in some) == sorted(map(id, episodes))
     for some in batches:
-        nodes = sum(grpo.prefix_tree([e.tokens for e in some])[2])
+        nodes = sum(tree.prefix_tree([e.tokens for e in some])[2])
         slots = len(some) * max(len(e.tokens) for e in some)
-        assert len(some) == 1 or (nodes if tree else slots) <= budget
+        assert len(some) == 1 or (nodes if shared else slots) <= budget
 
 
 def test_a_shared_prompt_counts_once_against_the_budget():
     group = [episode(range(3, 23), [n, n]) for n in range(4)]
-    assert [len(batch) for batch in grpo.micro_batches(group, 28, tree=True)] == [4]
-    assert [len(batch) for batch in grpo.micro_batches(group, 27, tree=True)] == [3, 1]
+    assert [len(batch) for batch in tree.micro_batches(group, 28, tree=True)] == [4]
+    assert [len(batch) for batch in tree.micro_batches(group, 27, tree=True)] == [3, 1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_start_compares_the_tree_with_the_padded_pass(tiny, monkeypatch, dtype):
+    cfg = config(tiny, dtype=dtype, temperature=0.7)
+    model, padded = grpo.load_model(cfg, CPU), grpo.padded_logprobs
+    arguments = model, grpo.token_logprobs, grpo.Episode, [5, 9, 200, 7, 31]
+    tree.compare(*arguments, cfg)
+    monkeypatch.setattr(grpo, "padded_logprobs", lambda *args: 1.1 * padded(*args))
+    with pytest.raises(UserError, match="--no-prefix-tree"):
+        tree.compare(*arguments, cfg)
+    tree.compare(*arguments, config(tiny, prefix_tree=False))

@@ -8,21 +8,21 @@ import nano_grpo as grpo
 
 
 def loss_of(logp, advantage=1.0, old=None, sampled=None, ref=None, weights=None, **settings):
-    """The loss of one episode, its gradient for each token's logp, and the sums for the log."""
+    """The loss of one episode, its gradient for each token's logp, and each diagnostic's sum."""
     old = old or logp
     rows = [logp, old, sampled or old, ref or logp, [advantage], weights or [1.0] * len(logp)]
     logp, *others = (torch.tensor([row], dtype=torch.float32) for row in rows)
     cfg = config(**{"kl_coef": 0.0} | settings)
     loss, sums = grpo.grpo_loss(logp.requires_grad_(), torch.zeros_like(logp), *others, cfg)
     loss.backward()
-    return loss.item(), logp.grad[0].tolist(), {name: s.item() for name, s in sums.items()}
+    return loss.item(), logp.grad[0].tolist(), {name: s.sum().item() for name, s in sums.items()}
 
 
 @pytest.mark.parametrize("loss", ["clip", "cispo"])
 def test_in_the_first_update_both_losses_give_the_policy_gradient(loss):
     _, gradient, sums = loss_of([-1, -2], advantage=2, weights=[0.25, 0.5], loss=loss)
     assert gradient == [-0.5, -1.0]
-    assert sums == {"tokens": 2, "kl": 0, "clip_frac": 0, "logprob_gap": 0}
+    assert sums == {"kl": 0, "clip_frac": 0}
 
 
 @pytest.mark.parametrize(
@@ -44,10 +44,9 @@ def test_cispo_caps_the_weight_and_keeps_the_gradient():
     assert sums["clip_frac"] == 1
 
 
-def test_the_samplers_mismatch_is_a_capped_weight_and_is_logged():
-    _, gradient, sums = loss_of([0, 0, 0], sampled=[0, -log(5), log(2)], sampler_cap=2.0)
+def test_the_samplers_mismatch_is_a_capped_weight():
+    _, gradient, _ = loss_of([0, 0, 0], sampled=[0, -log(5), log(2)], sampler_cap=2.0)
     assert gradient == pytest.approx([-1, -2, -0.5])
-    assert sums["logprob_gap"] == pytest.approx(log(10))
 
 
 def test_the_kl_term_is_k3_and_pulls_towards_the_reference():

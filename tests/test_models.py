@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoTokenizer
 import nano_grpo as grpo
 from checks.model_types import flags_and_limit
 from checks.tiny import TYPES, tiny_model, tiny_tokenizer
-from plumbing import models, process
+from plumbing import exits, models, weights
 from plumbing.messages import UserError
 
 TOKENS = torch.arange(40, 70)[None]
@@ -210,6 +210,42 @@ def test_a_push_during_a_download_does_not_mix_two_commits(pushed_hub, tiny):
         assert (folder / name).read_bytes() == (first / name).read_bytes()
 
 
+def test_a_recorded_commit_is_used_after_the_hubs_main_has_moved(pushed_hub, tiny):
+    first, second = pushed_hub
+    shutil.copytree(tiny, first)
+    tiny_model(second, seed=1)
+    recorded = models.describe("someone/moved")
+    assert recorded == {"commit": "a" * 40}
+    for version, expected in (({}, second), (recorded, first)):
+        models.pin("someone/moved", version)  # as a new process does
+        folder = Path(models.model_folder("someone/moved"))
+        assert same_weights(saved_weights(folder), saved_weights(expected))
+
+
+def test_a_recorded_folder_is_found_from_anywhere_and_refused_once_it_changes(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    recorded = models.describe(tiny_model(Path("my-start")))
+    monkeypatch.chdir(tmp_path / "my-start")
+    models.pin("my-start", recorded)
+    assert Path(models.model_folder("my-start")) == tmp_path / "my-start"
+    tiny_model(tmp_path / "my-start", seed=1)
+    models.pin("my-start", recorded)
+    with pytest.raises(UserError, match="has other weights"):
+        models.model_folder("my-start")
+
+
+def test_a_tokenizer_through_which_text_does_not_survive_is_refused(tmp_path):
+    path = Path(tiny_model(tmp_path, "llama"), "tokenizer_config.json")
+    values = json.loads(path.read_text())
+    path.write_text(json.dumps(values | {"tokenizer_class": "LlamaTokenizerFast"}))
+    with pytest.raises(UserError, match="text does not survive encoding"):
+        models.tokenizer(str(tmp_path))
+    path.write_text(json.dumps(values | {"tokenizer_class": "TokenizersBackend"}))  # its advice
+    assert models.tokenizer(str(tmp_path)).encode("a b")
+
+
 def test_a_push_during_a_download_does_not_mix_two_adapters(pushed_hub, tiny):
     first, second = pushed_hub
     adapter_of(tiny, first, lora_alpha=8)
@@ -241,7 +277,7 @@ def test_weights_that_are_not_cached_offline_are_not_called_missing(monkeypatch)
 def save(start, folder, change=lambda model: None):
     model = grpo.load_model(config(start), torch.device("cpu"))
     change(model)
-    models.save_model(model, dict(grpo.plain_weights(model)), tiny_tokenizer(), [2], folder)
+    weights.save_model(model, tiny_tokenizer(), [2], folder)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "mistral"])
@@ -250,7 +286,7 @@ def test_a_dead_policy_with_finite_weights_is_not_saved(tmp_path, kind):
         model.model.layers[0].self_attn.q_proj.weight.data.fill_(1e30)
         model.model.layers[0].self_attn.k_proj.weight.data.fill_(1e30)
 
-    with pytest.raises(process.DeadPolicy):
+    with pytest.raises(exits.DeadPolicy):
         save(tiny_model(tmp_path / "start", kind), tmp_path / "saved", kill)
     assert not (tmp_path / "saved").exists()
 
@@ -263,7 +299,7 @@ def umask(request):
 
 
 def modes(folder):
-    """Who may read and write its files. DeepSpeed leaves a script that may also be run."""
+    """Who may read and write its files."""
     return {path.stat().st_mode & 0o666 for path in folder.rglob("*") if path.is_file()}
 
 

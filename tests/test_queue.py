@@ -1,7 +1,11 @@
 """Sampling ahead and resampling ties."""
 
+import shutil
+from types import SimpleNamespace
+
 import pytest
 from helpers import (
+    assign,
     config,
     episode,
     gradient_of_update,
@@ -19,22 +23,30 @@ from textbook import textbook_gradient
 
 import nano_grpo as grpo
 from plumbing.messages import UserError
-from plumbing.run_folder import read_metrics
+from plumbing.run.format import read_log
 
 
 def steps_of(count, ties=lambda number: False, **settings):
     """Each step's taken and seen groups, by number and age, and the draws asked for."""
     cfg, queue, asked = config(prompts_per_step=2, **settings), grpo.Queue(), []
 
-    def sample(draws):
-        asked.append(list(draws))
-        numbers = [2 * (draw - 1) + p for draw in draws for p in range(2)]
-        return [[episode([n], reward=0), episode([n], reward=not ties(n))] for n in numbers]
+    def draw(batch, step):
+        asked[-1].append(batch)
+        return [2 * (batch - 1), 2 * (batch - 1) + 1]
 
     def shown(groups):
         return [(group[0].tokens[0], group[0].age) for group in groups]
 
-    steps = [tuple(map(shown, queue.take(step, sample, cfg))) for step in range(1, count + 1)]
+    steps = []
+    for step in range(1, count + 1):
+        while not queue.fill(step, cfg):
+            asked.append([])
+            numbers, label = queue.draw(SimpleNamespace(draw=draw), step, cfg)
+            assert label == f"step {asked[-1][0]}"
+            groups = [[episode([n], reward=0), episode([n], reward=not ties(n))] for n in numbers]
+            grpo.assign_advantages(groups, cfg)
+            queue.add(groups, step)
+        steps.append(tuple(map(shown, queue.take())))
     return steps, asked
 
 
@@ -70,7 +82,7 @@ def stale_step(tiny, ages):
     for group, age in zip(groups, ages):
         for g, e in enumerate(group):
             e.reward, e.age = g % 3, age
-    grpo.compare(groups, cfg)
+    assign(groups, cfg)
     return sgd_trainer(cfg), groups, cfg
 
 
@@ -148,7 +160,7 @@ def test_a_problems_own_objects_come_back_whole_from_a_saved_queue(letters, tmp_
     flags = [*letters, "--data", tmp_path / "rows.py", "--steps-per-sample", 2, "--eval-every", 0]
     for steps in (1, 2):
         train(*flags, "--steps", steps, "--resume", "--out", tmp_path / "run")
-    last = read_metrics(tmp_path / "run", "episodes.jsonl")[-1]
+    last = read_log(tmp_path / "run", "episodes.jsonl")[-1]
     assert untimed_metrics(tmp_path / "run")[-1]["staleness"] == 1
     assert last["step"] == 2 and str(last["problem"]["topic"]).startswith("Topic(number=")
 
@@ -159,3 +171,20 @@ def test_a_step_whose_groups_all_tie_goes_on_without_an_update(letters, tmp_path
     train(*letters, *flags, "--tied", "resample", "--steps", 1, "--out", tmp_path / "run")
     row = untimed_metrics(tmp_path / "run")[-1]
     assert (row["sampled_groups"], row["tied_frac"], row["trained_tokens"]) == (8, 1, 0)
+
+
+def test_a_resume_drops_a_queue_that_other_rules_judged(letters, tmp_path):
+    task = tmp_path / "task.py"
+    task.write_text(HALF_TIED)
+    flags = [*letters, "--task", task, "--steps-per-sample", 2, "--eval-every", 0, "--resume"]
+    train(*flags, "--steps", 1, "--out", tmp_path / "first")
+
+    def staleness_after(name, *more):
+        out = shutil.copytree(tmp_path / "first", tmp_path / name)
+        train(*flags, "--steps", 2, "--out", out, *more)
+        return untimed_metrics(out)[-1]["staleness"]
+
+    assert staleness_after("logging", "--log-groups", 1) == 1
+    assert staleness_after("setting", "--mask-truncated") == 0
+    task.write_text(HALF_TIED.replace("% 7", "% 5"))
+    assert staleness_after("reward") == 0

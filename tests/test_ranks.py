@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from helpers import (
+    assign,
     config,
     gradient_of_update,
     random_groups,
@@ -37,7 +38,7 @@ RUN = ["--prompts-per-step", 3, "--holdout", 5, "--eval-every", 2, "--save-every
 def update_of(tiny, case, monkeypatch):
     rewards, settings = CASES[case]
     cfg, groups = config(tiny, **settings), random_groups(tiny, rewards)
-    grpo.compare(groups, cfg)
+    assign(groups, cfg)
     if "steps_per_sample" in settings:  # all but the last group came from another policy
         for e in groups[0] + groups[1]:
             e.age, e.logprobs = 1, [logp - 0.1 * (t % 4) for t, logp in enumerate(e.logprobs)]

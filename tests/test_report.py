@@ -1,25 +1,29 @@
-"""From episodes to metrics and logs, on episodes made by hand."""
+"""From episodes to metrics, logs, the model card and W&B, on episodes made by hand."""
 
 import math
 import os
-import shutil
-import signal
 import socket
+import sys
 import textwrap
-from dataclasses import asdict, make_dataclass
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from fractions import Fraction
-from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import config, episode, read_lines
+import torch
+from helpers import config, episode, folder_for, read_lines, save_step
+from launch import train
 
 import nano_grpo as grpo
-from plumbing import process, report, settings
+from checks.tiny import LETTER_TASK
+from plumbing import exits, settings
 from plumbing.messages import UserError
-from plumbing.run_folder import RunFolder, checkpoints
+from plumbing.run import metrics
+from plumbing.run.public import public_settings
 
-NO_UPDATE = report.update_metrics({}, [])
+NO_UPDATE = metrics.UpdateMetrics([], lr=0.1).results()
 
 
 def graded(parts, advantage=0.0, **problem):
@@ -30,19 +34,19 @@ def graded(parts, advantage=0.0, **problem):
 
 def test_a_part_is_averaged_over_the_episodes_that_report_it():
     group = [graded({"a": 1, "b": 1}), graded({"a": 0}), graded({"a": 0})]
-    metrics = report.episode_metrics([group])
-    assert (metrics["reward"], metrics["reward/a"], metrics["reward/b"]) == (2 / 3, 1 / 3, 1)
-    assert report.eval_metrics("set", [group])["eval/set/b"] == 1
+    found = metrics.episode_metrics([group])
+    assert (found["reward"], found["reward/a"], found["reward/b"]) == (2 / 3, 1 / 3, 1)
+    assert metrics.eval_metrics("set", [group])["eval/set/b"] == 1
 
 
 def test_an_evaluation_is_also_logged_by_each_value_of_a_column():
     rows = [(1, "+"), (0, "+"), (1, "/"), (0, None)]
     groups = [[graded({"correct": n, "format": 1}, op=op)] for n, op in rows]
-    found = report.eval_metrics("set", groups, by=["op", "absent"])
+    found = metrics.eval_metrics("set", groups, by=["op", "absent"])
     assert {key: value for key, value in found.items() if key.endswith("correct")} == {
         "eval/set/correct": 0.5,
         "eval/set/op=+/correct": 0.5,
-        "eval/set/op=∕/correct": 1,
+        "eval/set/op=%2F/correct": 1,
     }
     assert found["eval/set/op=+/reward"] == 1.5
 
@@ -50,48 +54,63 @@ def test_an_evaluation_is_also_logged_by_each_value_of_a_column():
 def test_a_group_is_tied_only_if_no_token_has_an_advantage():
     rows = [[0.0, 0.0], [np.zeros(2), np.zeros(2)], [np.zeros(2), np.array([-1.0, 1])], [0, 1.0]]
     groups = [[graded({}, advantage) for advantage in row] for row in rows]
-    assert report.episode_metrics(groups)["tied_frac"] == 0.5
+    assert metrics.episode_metrics(groups)["tied_frac"] == 0.5
 
 
-@pytest.mark.parametrize(("fresh", "gap"), [({}, 0.1), ({"fresh_tokens": 4}, 0.25)])
-def test_the_gap_is_a_mean_over_fresh_tokens(fresh, gap):
-    metrics = report.update_metrics({"tokens": 10, "kl": 2, "logprob_gap": 1} | fresh, [1.0])
-    assert (metrics["kl"], metrics["logprob_gap"]) == (0.2, gap)
-    assert "fresh_tokens" not in metrics
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([{"correct": 1, "format": 1}, {"correct": 0, "format": 1}], (0.5, 1)),
+        ([{"won": 0, "_turns": 3}, {"won": 1, "_turns": 2}], (0.5, 1)),
+        ([{"won": 0}, {"won": 0}], (0, 0)),
+        ([{"format": 1, "accuracy": 0}] * 2, (None, None)),
+        ([{"points": 1}, {"points": 3}], (None, None)),
+    ],
+)
+def test_accuracy_is_the_part_correct_or_an_only_part_of_0_or_1(rows, expected):
+    found = metrics.eval_metrics("set", [list(map(graded, rows))])
+    assert (found.get("eval/set/correct"), found.get("eval/set/pass@2")) == expected
 
 
 def test_numbers_of_a_dead_policy_are_never_logged():
-    with pytest.raises(process.DeadPolicy):
-        report.update_metrics({"tokens": 10, "logprob_gap": math.nan}, [math.nan])
+    log = metrics.UpdateMetrics([], lr=0.1)
+    log.add_gap(torch.tensor([[math.nan]]), torch.tensor([[True]]))
+    with pytest.raises(exits.DeadPolicy):
+        log.check_gap()
     dead = graded({})
     dead.logprobs[-1] = math.nan
-    with pytest.raises(process.DeadPolicy):
-        report.eval_metrics("set", [[dead]])
+    with pytest.raises(exits.DeadPolicy):
+        metrics.eval_metrics("set", [[dead]])
 
 
 @pytest.fixture
 def opened(tiny, tmp_path):
+    (tmp_path / "rows.csv").write_text("topic,kind\na SECRET row,SECRET\nb SECRET row,SECRET\n")
+    letters = SimpleNamespace(tokenizer=SimpleNamespace(decode=lambda ids: bytes(ids).decode()))
+
+    @contextmanager
     def open_(**values):
-        values = asdict(config(tiny, out=str(tmp_path), resume=True)) | values
-        cfg = make_dataclass("Config", list(values))(**values)
-        folder = RunFolder(cfg, "hash", [Path(grpo.__file__)])
-        folder.open()
-        return folder, report.Report(cfg, folder, lambda tokens: "".join(map(chr, tokens)))
+        where = {"out": str(tmp_path / "run"), "data": str(tmp_path / "rows.csv"), "holdout": 1}
+        cfg = config(tiny, resume=True, **where | values)
+        with folder_for(cfg) as folder:
+            with grpo.Report(cfg, folder, letters, SimpleNamespace(passes=0)) as report:
+                yield folder, report
 
     return open_
 
 
-def test_a_step_logs_the_groups_asked_for_with_their_turns(opened, tmp_path, capsys):
+def test_a_step_logs_the_groups_asked_for_with_their_turns(opened, capsys):
     played = graded(
         {"correct": 1}, np.array([9.0, 1, 9, 9, 2]), odd={(1, 2): 3}, half=Fraction(1, 2)
     )
     played.tokens, played.mask = list(b"abccd"), [False, True, False, False, True]
-    stale = report.update_metrics({"tokens": 2, "fresh_tokens": 0}, [1.0])
-    opened(log_groups=3)[1].log(1, stale, [[played], *[[graded({"correct": 0})]] * 3])
-    first, *rest = read_lines(tmp_path / "episodes.jsonl")
+    with opened(log_groups=3) as (folder, report):
+        report.log(1, NO_UPDATE, [[played], *[[graded({"correct": 0})]] * 3])
+    first, *rest = read_lines(folder.path / "episodes.jsonl")
     assert (first["turns"], first["advantage"], len(rest)) == (["a", "b", "cc", "d"], 1.5, 2)
     assert first["problem"]["half"] == "Fraction(1, 2)"
-    assert "logprob_gap" not in read_lines(tmp_path / "metrics.jsonl")[0]
+    (row,) = read_lines(folder.path / "metrics.jsonl")
+    assert not row.keys() & {"kl", "clip_frac", "logprob_gap", "grad_norm"}
     assert "reward 0.250, correct 25%, tied 75%" in capsys.readouterr().out
 
 
@@ -100,101 +119,104 @@ def test_the_episode_on_the_terminal_keeps_a_long_prompts_question(opened, capsy
     prompt = f"<system>{'Be good. ' * 500}<user>{question}<assistant>"
     played = graded({})
     played.tokens, played.mask = list(f"{prompt}!".encode()), [False] * len(prompt) + [True]
-    opened()[1].log(1, NO_UPDATE, [[played]])
+    with opened() as (_, report):
+        report.log(1, NO_UPDATE, [[played]])
     shown = capsys.readouterr().out
     assert "| <system>Be good." in shown and f"<user>{question}<assistant>!" in shown
     assert " [...] " in shown and len(shown) < 1500
 
 
-def save(draft):
-    (draft / "resume").mkdir()
+def test_text_that_the_output_cannot_encode_stops_nothing(tmp_path, monkeypatch):
+    with (tmp_path / "log").open("w", encoding="ascii") as log:
+        monkeypatch.setattr(sys, "stdout", log)
+        with exits.clean_exit():
+            print("3 × 4")
+    assert (tmp_path / "log").read_text() == "3 \\xd7 4\n"
 
 
-def fail():
-    raise ZeroDivisionError
+# ---- What strangers see ----
 
 
-def terminate():
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-@pytest.mark.parametrize(
-    ("phases", "fault", "status", "saved"),
-    [
-        (["sample"], fail, 1, [1]),
-        (["sample"], terminate, 143, [1]),
-        (["sample", "train"], terminate, 143, [2]),  # the update is finished first
-        (["sample", "train"], fail, 1, []),  # the weights may be half updated
-        (["sample", "train", "eval"], fail, 1, []),  # they are step 2's, and it is not yet done
-        (["sample"], lambda: process.check_alive(math.nan), 2, []),
-    ],
-)
-def test_a_fault_saves_only_a_step_that_the_trainer_still_holds(
-    opened, tmp_path, phases, fault, status, saved
+def test_the_model_card_has_results_and_a_made_up_prompt_as_text_and_code_that_runs(
+    opened, tmp_path, capsys, monkeypatch
 ):
-    folder, log = opened()
-    with pytest.raises(SystemExit) as ended, process.clean_exit(), log:
-        log.log(1, NO_UPDATE, [[graded({})]])
-        folder.step_done(1, save)
-        for phase in phases:
-            with log.timed(phase):
-                if phase == phases[-1]:
-                    fault()
-        folder.step_done(2, save)
-        folder.save_if_due()
-    assert (ended.value.code, list(checkpoints(tmp_path))) == (status, saved)
-
-
-def test_the_model_card_has_the_results_and_the_prompt_as_text(opened, tmp_path):
     from huggingface_hub import ModelCard
 
-    folder, log = opened(lr=0.25)
-    played = graded({"correct": 1})
-    played.tokens, played.mask = list(b"```\n<b>!"), [False] * 7 + [True]
-    with log:
-        log.log(0, {"eval/holdout/correct": 0.25})
-        log.log(1, NO_UPDATE | {"eval/holdout/correct": 0.75}, [[played]])
-        folder.save_checkpoint(1, save)
+    task = tmp_path / "task.py"
+    task.write_text(LETTER_TASK.read_text() + "EXAMPLE = {'topic': '```\\n<b>{1}'}")
+    with opened(lr=0.25, task=str(task)) as (folder, report):
+        report.log_scores(0, {"eval/holdout/reward": 0.25})
+        report.log(1, NO_UPDATE, [[graded({"correct": 1})]])
+        report.log_scores(1, {"eval/holdout/reward": 0.75})
+        save_step(folder, 1)
         folder.finish()
-    card = ModelCard.load(tmp_path / "model/README.md")
+    card = ModelCard.load(folder.path / "model/README.md")
     assert (card.data.library_name, card.data.base_model) == ("transformers", None)  # a folder
-    wanted = ["step 0: correct 0.25", "step 1: correct 0.75", "    ```\n    <b>\n", "lr = 0.25"]
-    assert [text for text in wanted if text not in card.text] == []
+    wanted = ["1 problems, at step 0: reward 0.25", "step 1: reward 0.75", "lr = 0.25"]
+    assert [text for text in [*wanted, "```\n    <b>{1}"] if text not in card.text] == []
 
-
-@pytest.mark.parametrize("log_groups", [2, 0])
-def test_the_model_cards_code_runs(opened, tiny, tmp_path, capsys, log_groups):
-    prompt = '<|im_start|>user\nIt\'s {1} \\ "2"<|im_end|>\n<|im_start|>assistant\n<think>'
-    folder, log = opened(log_groups=log_groups)
-    played = graded({})
-    played.tokens, played.mask = list(f"{prompt}!".encode()), [False] * len(prompt) + [True]
-    with log:
-        log.log(1, NO_UPDATE, [[played]])
-        folder.save_checkpoint(1, lambda draft: shutil.copytree(tiny, draft, dirs_exist_ok=True))
-        folder.finish()
-    card = (tmp_path / "model/README.md").read_text()
-    code = card.partition("## How to load it and run that prompt")[2].partition("\n## ")[0]
+    code = card.text.partition("## How to load it and run that prompt")[2].partition("\n## ")[0]
     capsys.readouterr()
+    monkeypatch.chdir(folder.path / "model")
     exec(textwrap.dedent(code), {})
-    printed, start = capsys.readouterr().out.strip(), prompt if log_groups else "YOUR PROMPT"
-    assert printed.startswith(start) and printed != start
+    assert "Write about ```\n<b>{1}." in capsys.readouterr().out
 
 
-def test_weights_and_biases_gets_each_row_at_once_and_one_run_over_a_resume(
-    opened, tmp_path, offline_wandb
+def files_with(words, folder):
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    return {path.name for path in paths if any(w.encode() in path.read_bytes() for w in words)}
+
+
+def test_nothing_private_is_in_the_model_or_the_adapter_or_is_sent(
+    letters, tiny, tmp_path, offline_wandb
 ):
+    for name in ("SECRET-rows", "SECRET-more"):
+        (tmp_path / f"{name}.csv").write_text(f"topic,kind\n{name} 1,SECRET\n{name} 2,SECRET\n")
+    task = tmp_path / "SECRET_task.py"
+    task.write_text(LETTER_TASK.read_text().replace("problem['topic']", "problem") + "EXAMPLE = {}")
+    flags = ["--task", task, "--data", tmp_path / "SECRET-rows.csv", "--holdout", 1]
+    flags += ["--task-args", "api_key=SECRET", "--stop", "SECRET", "--max-model-len", 256]
+    flags += ["--lora-rank", 2, "--steps", 1, "--out", tmp_path / "run"]
+    env = {name: os.environ[name] for name in os.environ if name.startswith(("WANDB_", "HOME"))}
+    train(*letters, *flags, "--wandb", "team/project", env=env)
+    (sent,) = (tmp_path / "run/wandb").glob("offline-run-*")
+    assert files_with(["lora_rank"], sent) - files_with(["SECRET", tiny], sent) >= {
+        path.name for path in [*sent.glob("*.wandb"), *sent.glob("files/*")]
+    }
+
+    flags += ["--eval-data", tmp_path / "SECRET-more.csv", "--eval-by", "kind"]
+    train(*letters, *flags, "--steps", 2, "--resume")
+    private = ["SECRET", str(tmp_path), tiny]
+    assert files_with(private, tmp_path / "run/model") == set()
+    assert files_with(private, tmp_path / "run/adapter") == {"adapter_config.json"}  # its base
+    assert "set 2, 2 problems, at step 2" in (tmp_path / "run/model/README.md").read_text()
+
+
+@dataclass(frozen=True)
+class Fork(grpo.Config):
+    server: str = "https://me:SECRET@example.com"
+    bonus: float = 0.5
+
+
+def test_text_settings_are_shown_only_if_they_are_ours(tiny):
+    cfg = settings.parse(grpo.Config, ["--recipe", "countdown-cpu", "--model", tiny])
+    shown = public_settings(Fork(**asdict(cfg)))
+    wanted = {"task": "countdown", "task_args": ("examples=true",), "tied": "skip", "bonus": 0.5}
+    assert wanted.items() <= shown.items() and not shown.keys() & {"server", "model", "out"}
+
+
+def test_weights_and_biases_gets_each_row_at_once_and_one_run_over_a_resume(opened, offline_wandb):
     runs = []
     for steps in ([1, 2], [2]):  # the first job is lost after step 2, and had saved step 1
-        folder, log = opened(wandb="project")
-        with log:
+        with opened(wandb="team/project") as (folder, report):
             for step in steps:
-                log.log(step, NO_UPDATE, [[graded({"correct": step})]])
+                report.log(step, NO_UPDATE, [[graded({"correct": step})]])
                 assert offline_wandb.run.summary["reward"] == step
                 if step == 1:
-                    folder.save_checkpoint(1, save)
-            runs.append((offline_wandb.run.id, offline_wandb.run.project))
-        del folder, log
-    assert runs[0] == runs[1] == ((tmp_path / "wandb/id").read_text(), "project")
+                    save_step(folder, 1)
+            run = offline_wandb.run
+            runs.append((run.id, run.entity, run.project))
+    assert runs[0] == runs[1] == ((folder.path / "wandb/id").read_text(), "team", "project")
 
 
 @pytest.fixture
@@ -220,3 +242,9 @@ def test_a_missing_login_is_refused_before_any_weights_load(offline_wandb, lette
     monkeypatch.delenv("WANDB_MODE")
     with pytest.raises(UserError, match="wandb login"):
         settings.parse(grpo.Config, [*letters, "--wandb", "project"])
+
+
+@pytest.mark.parametrize("name", ["a/b/c", "team/", "what?"])
+def test_a_bad_project_name_is_refused_before_any_weights_load(offline_wandb, letters, name):
+    with pytest.raises(UserError, match="not a project's name"):
+        settings.parse(grpo.Config, [*letters, "--wandb", name])

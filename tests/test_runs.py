@@ -1,19 +1,21 @@
 """Whole runs from the command line: what they leave behind, and how they resume."""
 
 import json
+import os
 import shutil
+import subprocess
 import sys
-from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import read_lines, same_weights, saved_weights, stock_model, untimed_metrics
-from launch import launch, train
+from launch import ROOT, launch, train
 
 import nano_grpo as grpo
 from checks import gpu_check, smoke
-from plumbing import run_folder
+from checks.tiny import LETTER_TASK
+from plumbing.run.format import NOT_SETTINGS, read_config, read_log
 
 # Ten problems at four a step: the third step crosses the end of an epoch.
 RUN = ["--kl-coef", 0.05, "--eval-every", 2, "--save-every", 2, "--lr", 3e-3]
@@ -26,7 +28,7 @@ def finished(tmp_path_factory, letters):
     return out, train(*letters, *RUN, "--steps", 3, "--out", out).output
 
 
-def test_the_folder_has_the_layout_of_format_version_1(finished):
+def test_the_folder_has_the_layout_of_format_version_2(finished):
     out, _ = finished
     model = ["chat_template.jinja", "config.json", "generation_config.json", "model.safetensors"]
     model += ["tokenizer.json", "tokenizer_config.json"]
@@ -41,25 +43,31 @@ def test_the_folder_has_the_layout_of_format_version_1(finished):
         "metrics.jsonl",
         "episodes.jsonl",
         "curves.png",
+        "problems.jsonl.gz",
+        "checkpoints/step-000003/README.md",
     }
-    expected |= {"source/nano_grpo.py", "source/letter_task.py", "source/tree.py"}
+    code = ["nano_grpo.py", "eval.py", "recipes.toml", "letter_task.py"]
+    expected |= {f"source/{name}" for name in code}
     for folder in ("model", "checkpoints/step-000002", "checkpoints/step-000003"):
         expected |= {f"{folder}/{name}" for name in model}
     expected |= {f"checkpoints/step-000003/{name}" for name in resume}
     found = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
-    assert {name for name in found if not fnmatch(name, "checkpoints/*/zero_to_*.py")} == expected
+    assert {name for name in found if not name.startswith("source/plumbing/")} == expected
+    assert {f"source/{path.relative_to(ROOT)}" for path in ROOT.glob("plumbing/**/*.py")} <= found
+    weights = (out / "model/model.safetensors").stat().st_size
+    state = sum((out / "checkpoints/step-000003" / name).stat().st_size for name in resume)
+    assert 3 * weights < state < 3.1 * weights  # the weights and Adam's two moments, once each
 
     config = json.loads((out / "config.json").read_text())
-    assert (config["format_version"], config["ranks"], config["lr"]) == (1, 1, 3e-3)
-    assert config["problems"] == "2-0ae4eb82dd2dde74"  # a resume compares it, so it may not change
-    assert config.keys() - set(run_folder.NOT_SETTINGS) == grpo.Config.__annotations__.keys()
+    assert (config["format_version"], config["ranks"], config["lr"]) == (2, 1, 3e-3)
+    assert config.keys() - set(NOT_SETTINGS) == grpo.Config.__annotations__.keys()
     assert {"torch", "deepspeed", "transformers"} <= config["versions"].keys()
     assert (out / "source/nano_grpo.py").read_bytes() == Path(grpo.__file__).read_bytes()
     assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_logs_hold_a_row_a_step_and_whole_groups(finished):
-    rows = run_folder.read_metrics(finished[0])
+    rows = read_log(finished[0])
     assert [row["step"] for row in rows] == [0, 1, 2, 3]
     assert [row["step"] for row in rows if "eval/holdout/letters" in row] == [0, 2, 3]
     assert rows[1].keys() >= set(
@@ -115,7 +123,7 @@ def test_two_steps_a_resume_and_two_more_equal_four(letters, tmp_path, more):
     if more == LORA:
         from peft import PeftModel
 
-        start = stock_model(run_folder.read_config(whole)["model"])
+        start = stock_model(read_config(whole)["model"])
         merged = PeftModel.from_pretrained(start, whole / "adapter").merge_and_unload()
         for name, weight in saved_weights(whole / "model").items():
             torch.testing.assert_close(weight, merged.get_parameter(name))
@@ -126,9 +134,9 @@ def test_settings_changed_on_a_resume_take_effect(finished, letters, tmp_path):
     (out / "source/nano_grpo.py").write_text("an older trainer")
     changed = ["--steps", 4, "--max-tokens", 150, "--max-model-len", 256, "--lr", 1e-4]
     job = train(*letters, *RUN, *changed, "--out", out, "--resume")
-    *_, before, after = run_folder.read_metrics(out)
+    *_, before, after = read_log(out)
     assert before["reply_tokens"] <= 16 < 50 < after["reply_tokens"]
-    assert (after["step"], after["lr"], run_folder.read_config(out)["max_tokens"]) == (4, 1e-4, 150)
+    assert (after["step"], after["lr"], read_config(out)["max_tokens"]) == (4, 1e-4, 150)
     assert "--max-tokens was 16 and is now 150" in job.output
     assert (out / "source/until-step-000003/nano_grpo.py").read_text() == "an older trainer"
 
@@ -141,7 +149,7 @@ def test_settings_changed_on_a_resume_take_effect(finished, letters, tmp_path):
         (["--resume", *LORA], "--lora-rank was 0 and is now 4"),
         (["--resume", "--betas", 0.5, 0.5], "--betas was"),
         (["--resume", "--steps", 2], "already at step 3"),
-        (["--resume", "--steps", 4, "--max-prompt-tokens", 36], "problems are not the same"),
+        (["--resume", "--steps", 4, "--max-prompt-tokens", 36], "--max-prompt-tokens"),
     ],
 )
 def test_what_cannot_continue_a_run_is_refused_and_changes_nothing(
@@ -161,6 +169,62 @@ def test_a_finished_run_whose_checkpoints_were_deleted_is_not_overwritten(
     shutil.rmtree(out / "checkpoints")
     job = launch("nano_grpo", *letters, *RUN, "--out", out, "--resume")
     assert job.status == 2 and "was removed" in job.output
+
+
+def test_a_moved_run_resumes_from_another_folder_without_its_data(letters, tiny, tmp_path):
+    home = tmp_path / "home"
+    shutil.copytree(tiny, home / "start")
+    shutil.copy(LETTER_TASK, home / "mine.py")
+    shutil.copy(letters[letters.index("--data") + 1], home / "rows.jsonl")
+    flags = [*letters, *RUN, "--task", "mine.py", "--data", "rows.jsonl", "--model", "start"]
+    train(*flags, "--steps", 2, "--out", "run", cwd=home)
+    (home / "rows.jsonl").unlink()
+    (home / "run").rename(tmp_path / "moved")
+    (tmp_path / "rows.jsonl").write_text('{"topic": "another file of that name"}')
+    train("--out", "moved", "--resume", "--steps", 3, cwd=tmp_path)
+    train(*letters, *RUN, "--steps", 3, "--out", tmp_path / "whole")
+    assert untimed_metrics(tmp_path / "moved") == untimed_metrics(tmp_path / "whole")
+
+    (home / "mine.py").unlink()
+    job = launch("nano_grpo", "--out", "moved", "--resume", "--steps", 4, cwd=tmp_path)
+    assert job.status == 2 and "only when you name it" in job.output
+    command = job.output.partition("If you trust it: python ")[2].split()
+    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    subprocess.run([sys.executable, *command, "--steps", "4"], cwd=tmp_path, env=clean, check=True)
+    assert read_log(tmp_path / "moved")[-1]["step"] == 4
+
+
+BREAKS = {
+    "after the update": "        report.log(step, metrics, seen)\n",
+    "before the save": "        if is_due(step, cfg.save_every, cfg):\n",
+}
+
+
+@pytest.mark.parametrize("line", BREAKS.values(), ids=BREAKS)
+def test_a_break_in_the_loop_leaves_that_steps_weights_in_the_model(
+    finished, letters, tmp_path, monkeypatch, line
+):
+    script = Path(grpo.__file__).read_text()
+    assert line in script
+    (tmp_path / "early.py").write_text(script.replace(line, f"        if step == 3: break\n{line}"))
+    monkeypatch.syspath_prepend(tmp_path)
+    job = launch("early", *letters, *RUN, "--steps", 9, "--out", tmp_path / "run")
+    assert job.status == 0, job.output
+    assert same_weights(saved_weights(tmp_path / "run/model"), saved_weights(finished[0] / "model"))
+    assert "after step 3 of GRPO" in (tmp_path / "run/model/README.md").read_text()
+
+
+def edit_the_padded_pass():
+    padded = grpo.padded_logprobs
+    grpo.padded_logprobs = lambda *args: padded(*args) - 0.01
+
+
+def test_an_edit_to_the_padded_pass_stops_the_run_unless_it_is_used(letters, tmp_path):
+    flags = [*letters, "--steps", 1, "--eval-every", 0, "--out", tmp_path]
+    job = launch("nano_grpo", *flags, before=edit_the_padded_pass)
+    assert job.status == 2 and "--no-prefix-tree" in job.output
+    train(*flags, "--no-prefix-tree", before=edit_the_padded_pass)
+    assert read_log(tmp_path)[0]["logprob_gap"] == pytest.approx(0.01, abs=1e-4)
 
 
 def leave_out_the_sync():

@@ -1,16 +1,27 @@
 """Episodes through the real vLLM. To make a random model say something, we limit its tokens."""
 
+import asyncio
 import os
 import random
+import sys
 import threading
 from dataclasses import replace
-from types import SimpleNamespace
 
+import helpers
 import numpy as np
 import pytest
 import torch
-from helpers import config, sampler_for, stock_logprobs, stock_model, topics, watch
-from tokenizers import processors
+from helpers import (
+    ASK,
+    FORGETFUL,
+    config,
+    sampler_for,
+    stock_logprobs,
+    stock_model,
+    task_of,
+    topics,
+    watch,
+)
 
 import nano_grpo as grpo
 from checks.tiny import TEMPLATE, tiny_model, tiny_tokenizer
@@ -18,20 +29,17 @@ from plumbing import memory, models
 from plumbing.data import order
 
 END_OF_TEXT, END_OF_TURN = 0, 2
-ASK = [{"role": "user", "content": "hi"}]
-# Like Qwen3's: a reply loses its reasoning once a user message follows it.
-FORGETFUL = (
-    TEMPLATE.replace(
-        "{{ m.content }}",
-        "{{ m.content.split('</think>')[-1] if m.role == 'assistant' and not loop.last "
-        "else m.content }}",
-    )
-    + "{% if enable_thinking is false %}<think></think>{% endif %}"
-)
 
 
-def task_of(build_prompt=lambda problem, replies: ASK, reward=lambda problem, replies: {"r": 0.0}):
-    return SimpleNamespace(build_prompt=build_prompt, reward=reward)
+@pytest.fixture(autouse=True, params=["one pass at a time", "CUDA's async scheduler"])
+def scheduler(request, monkeypatch):
+    """A GPU plans the next pass while one runs, so a call of `step` may return nothing."""
+    monkeypatch.setattr(helpers, "ASYNC_SCHEDULER", "async" in request.param)
+
+
+def test_the_engine_has_the_scheduler_that_the_test_asks_for(tiny):
+    scheduling = sampler_for(config(tiny)).llm.llm_engine.vllm_config.scheduler_config
+    assert scheduling.async_scheduling == helpers.ASYNC_SCHEDULER
 
 
 def episodes_of(sampler, cfg, problems=({},), label="any"):
@@ -226,12 +234,15 @@ def test_each_wordle_turn_extends_the_last_ones_ids_and_only_replies_carry_loss(
         messages = wordle.build_prompt(problem, replies)
         return messages and [*messages, {"role": "assistant", "content": thought}]
 
-    sampler = sampler_for(cfg, task_of(build_prompt, wordle.reward))
+    sampler = sampler_for(
+        cfg, task_of(build_prompt, lambda problem, replies: wordle.reward(problem, replies))
+    )
     sampler.chat = grpo.Chat(tokenizer, thinking=True)
     free = [*tokenizer.encode("x y", add_special_tokens=False), END_OF_TURN]
     requests = watch(monkeypatch, sampler, allowed_token_ids=free)
     for g, e in enumerate(episodes_of(sampler, cfg, [{"word": "heart"}])):
-        prompts = [tokens for name, tokens, _ in requests if name == f"0.{g}"]
+        seeds = [random.Random(f"0 any 0.{g} {turn}").getrandbits(63) for turn in range(6)]
+        prompts = [tokens for _, tokens, params in requests if params.seed in seeds]
         assert len(prompts) == len(e.replies) == 6
         assert all(prompt == e.tokens[: len(prompt)] for prompt in prompts)
         spans = [range(len(prompt), len(prompt) + n) for prompt, n in zip(prompts, e.lengths)]
@@ -247,29 +258,32 @@ def test_each_wordle_turn_extends_the_last_ones_ids_and_only_replies_carry_loss(
         assert "XXGYY" in whole.replace(" ", "")
 
 
-@pytest.mark.parametrize("template", [None, TEMPLATE, "{{ bos_token }}" + TEMPLATE])
-def test_a_prompt_has_exactly_one_bos_and_a_later_turn_none(template):
-    tokenizer = tiny_tokenizer(template)
-    tokenizer.bos_token = "<|endoftext|>"
-    adds_bos = processors.TemplateProcessing(
-        "<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
-    )
-    tokenizer.backend_tokenizer.post_processor = adds_bos
-    chat = grpo.Chat(tokenizer)
-    assert chat.encode(ASK)[0] == 0
-    assert (chat.encode(ASK).count(0), chat.encode(ASK, first=False).count(0)) == (1, 0)
+def test_first_requests_go_in_order_before_any_pass(tiny, monkeypatch):
+    cfg = config(tiny, max_tokens=1)
+    sampler = sampler_for(cfg)
+    requests, before = watch(monkeypatch, sampler), sampler.engine.passes
+    episodes_of(sampler, cfg, topics(3), label="step 1")
+    labels = [f"0 step 1 {p}.{g} 0" for p in range(3) for g in range(4)]
+    seeds = [random.Random(label).getrandbits(63) for label in labels]
+    assert [params.seed for *_, params in requests] == seeds
+    assert sampler.engine.passes - before <= 1 + helpers.ASYNC_SCHEDULER
 
 
-def test_without_a_template_messages_are_joined_as_plain_text():
-    chat = grpo.Chat(tiny_tokenizer(None))
-    messages = [*ASK, {"role": "assistant", "content": "So"}]
-    assert chat.tokenizer.decode(chat.encode(messages)) == "hi\n\nSo"
-    assert chat.tokenizer.decode(chat.encode(ASK, first=False)) == "\n\nhi\n\n"
+def test_sampling_works_inside_a_notebooks_event_loop(tiny):
+    async def cell():
+        episodes = episodes_of(sampler_for(config(tiny)), config(tiny), topics(1))
+        await asyncio.sleep(0)
+        return episodes
+
+    assert len(asyncio.run(cell())) == 4
 
 
-@pytest.mark.parametrize(
-    ("thinking", "ending"), [(False, "<think></think>"), (True, "assistant\n")]
-)
-def test_thinking_is_off_unless_asked_for(thinking, ending):
-    chat = grpo.Chat(tiny_tokenizer(FORGETFUL), thinking)
-    assert chat.tokenizer.decode(chat.encode(ASK)).endswith(ending)
+@pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: next(iter([])), sys.exit])
+def test_a_rewards_fault_reaches_the_caller_and_leaves_the_engine_empty(tiny, monkeypatch, fault):
+    cfg = config(tiny, max_tokens=200)
+    sampler = sampler_for(cfg, task_of(reward=lambda problem, replies: fault()))
+    watch(monkeypatch, sampler, logit_bias={END_OF_TURN: 3.0})
+    with pytest.raises((ZeroDivisionError, RuntimeError)):
+        episodes_of(sampler, cfg, [{}] * 4)
+    sampler.task = task_of()
+    assert len(episodes_of(sampler, cfg)) == 4

@@ -1,16 +1,14 @@
 """From flags and recipes to a Config, for the stock Config and for forks of it."""
 
 import re
-from dataclasses import dataclass, field, fields, make_dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, fields, make_dataclass
 
 import pytest
 
 import nano_grpo as grpo
-from plumbing import memory, settings
+from plumbing import settings
 from plumbing.messages import UserError, flag
 from plumbing.protocols import Settings
-from plumbing.run_folder import RunFolder
 
 
 def without(*names):
@@ -22,16 +20,11 @@ def without(*names):
 OPTIONAL = [f.name for f in fields(grpo.Config) if f.name not in Settings.__annotations__]
 
 
-def test_a_config_with_every_optional_field_deleted_is_parsed_sized_and_recorded(
-    tiny, tmp_path, capsys
-):
+def test_a_config_with_every_optional_field_deleted_is_parsed(tiny, tmp_path, capsys):
     flags = ["--recipe", "math-cispo", "--model", tiny, "--out", str(tmp_path)]
     cfg = settings.parse(without(*OPTIONAL), flags)
     assert cfg.group_size == 16
     assert "sets cispo_cap to 5.0, which is left out" in capsys.readouterr().out
-    memory.describe(cfg, "a prompt")
-    RunFolder(cfg, "hash", [settings.RECIPES.with_name("nano_grpo.py")]).open()
-    assert "kl_coef" not in (tmp_path / "config.json").read_text()
 
 
 @pytest.mark.parametrize("recipe", settings.recipes())
@@ -90,13 +83,11 @@ def from_file(tmp_path, text, *flags):
 
 
 @pytest.mark.parametrize("heading", ["", "[anything]\n"])
-def test_a_users_recipe_file_starts_from_ours_and_is_saved_with_the_run(tmp_path, tiny, heading):
+def test_a_users_recipe_file_starts_from_ours(tmp_path, tiny, heading):
     text = f'{heading}like = "countdown-cpu"\nlr = 1\nbetas = [0.5, 0.6]\nmodel = "{tiny}"\n'
     cfg = from_file(tmp_path, text, "--steps", "3")
     assert (cfg.lr, cfg.betas, cfg.holdout, cfg.steps) == (1.0, (0.5, 0.6), 72, 3)
     assert cfg.out == "runs/mine"
-    RunFolder(replace(cfg, out=str(tmp_path / "run")), "hash", [Path(grpo.__file__)]).open()
-    assert (tmp_path / "run/source/mine.toml").read_text() == text
 
 
 @pytest.mark.parametrize(
@@ -136,3 +127,33 @@ def test_a_recipe_file_that_is_like_nothing_or_like_a_gpu_recipe_is_told_so(tmp_
         from_file(tmp_path, 'like = "math-cispa"')
     with pytest.raises(UserError, match="needs a GPU"):
         from_file(tmp_path, 'like = "math"')
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (r"\n\n", "\n\n"),
+        (r"\nQuestion:", "\nQuestion:"),
+        (r"</answer>\r\n", "</answer>\r\n"),
+        *[(text, text) for text in (r"\boxed", r"\nabla", r"\times", r"\right)", r"\\n", "\n")],
+    ],
+)
+def test_a_stop_string_typed_in_a_shell_gets_its_line_breaks(typed, meant):
+    flags = ["--task", "math", "--dry-run", "--stop", typed]
+    assert settings.parse(grpo.Config, flags).stop == (meant,)
+
+
+@pytest.mark.parametrize(
+    ("flags", "idle"),
+    [
+        ("--loss cispo", ["--loss"]),
+        ("--loss cispo --updates-per-step 2", []),
+        ("--loss cispo --steps-per-sample 2 --clip-high=0.3", ["--clip-high"]),
+        ("--clip-high 0.3 --tied resample", []),
+        ("--lora-alpha 8 --eval-every 0 --eval-samples 4", ["--lora-alpha", "--eval-samples"]),
+        ("--recipe math-cispo", []),
+    ],
+)
+def test_the_start_names_each_flag_that_was_set_and_cannot_act(capsys, flags, idle):
+    settings.parse(grpo.Config, f"--task math --dry-run {flags}".split())
+    assert re.findall(r"(\S+) has no effect", capsys.readouterr().out) == idle

@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 from helpers import (
+    assign,
     config,
     disturb,
     resync,
@@ -16,6 +17,7 @@ from helpers import (
 
 import nano_grpo as grpo
 from checks.tiny import tiny_model
+from plumbing import engine
 from plumbing.messages import UserError
 
 
@@ -63,7 +65,7 @@ def test_after_real_updates_a_wiped_sampler_agrees_with_the_policy(
     for step in range(3):
         groups = sampler.sample(topics(2), cfg, f"step {step}")
         groups[0][0].reward += 1
-        grpo.compare(groups, cfg)
+        assign(groups, cfg)
         trainer.update(groups, cfg, lr=3e-3)
         assert mean_gap(trainer.model, sampler, cfg) > 1e-2  # the update is large enough to see
         wipe(sampler)
@@ -75,7 +77,7 @@ def test_after_real_updates_a_wiped_sampler_agrees_with_the_policy(
 
 def test_the_guard_passes_a_whole_sync_of_a_wiped_sampler(tiny, device):
     sampler = sampler_for(config(tiny))
-    with grpo.guard(sampler.llm):
+    with engine.guard(sampler.llm):
         wipe(sampler)
         grpo.sync(grpo.load_model(config(tiny), device), sampler.llm)
 
@@ -94,7 +96,7 @@ def test_the_guard_sees_faults_in_fused_tensors_which_the_sync_cannot_compare(
 ):
     sampler, plain_weights = sampler_for(config(tiny)), grpo.plain_weights
     monkeypatch.setattr(grpo, "plain_weights", lambda model: fault(plain_weights(model)))
-    with pytest.raises(UserError, match="A sync corrupts"), grpo.guard(sampler.llm):
+    with pytest.raises(UserError, match="A sync corrupts"), engine.guard(sampler.llm):
         wipe(sampler)
         grpo.sync(grpo.load_model(config(tiny), device), sampler.llm)
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from helpers import (
+    assign,
     config,
     disturb,
     episode,
@@ -39,7 +40,7 @@ def test_an_update_on_sampled_episodes_equals_the_textbook_step_however_it_is_cu
             end = e.mask.index(True) + min(e.lengths[0], 3 + 3 * keep)  # uneven lengths
             e.tokens, e.mask, e.logprobs = e.tokens[:end], e.mask[:end], e.logprobs[:end]
             e.reward, e.lengths = reward, [sum(e.mask)]
-    grpo.compare(groups, cfg)
+    assign(groups, cfg)
     ours, metrics = gradient_of_update(trainer, groups, cfg)
 
     reference = stock_model(tiny)
@@ -55,7 +56,7 @@ def test_an_update_on_sampled_episodes_equals_the_textbook_step_however_it_is_cu
 def prepared(folder, rewards=REWARDS, **settings):
     cfg = config(folder, **settings)
     groups = random_groups(folder, rewards)
-    grpo.compare(groups, cfg)
+    assign(groups, cfg)
     return sgd_trainer(cfg), groups, cfg
 
 
@@ -102,13 +103,65 @@ def test_under_lora_the_reference_is_the_base_and_only_adapters_move(tiny):
 def test_a_step_with_nothing_to_learn_moves_no_weight_despite_momentum(tiny, device, settings):
     cfg = config(tiny, **settings)
     trainer, groups = grpo.Trainer(cfg, device), random_groups(tiny, REWARDS)
-    grpo.compare(groups, cfg)
+    assign(groups, cfg)
     trainer.update(groups, cfg, lr=1e-3)
     before, groups = weights_of(trainer.model), [[episode(truncated=True) for _ in range(4)]]
-    grpo.compare(groups, cfg)
+    assign(groups, cfg)
     metrics = trainer.update(groups, cfg, lr=1e-3)
     assert same_weights(before, weights_of(trainer.model))
-    assert metrics["trained_tokens"] == metrics["grad_norm"] == 0
+    assert metrics == {"lr": 1e-3, "staleness": 0, "trained_tokens": 0, "skipped_updates": 0}
+
+
+def test_without_a_reference_no_kl_is_logged(tiny):
+    trainer, groups, cfg = prepared(tiny, kl_coef=0.0)
+    assert {"kl", "clip_frac"} & trainer.update(groups, cfg, lr=0.0).keys() == {"clip_frac"}
+
+
+def with_diagnostics(monkeypatch, more):
+    loss = grpo.grpo_loss
+
+    def forked(logp, entropy, old, sampled, ref, advantages, weights, cfg):
+        value, diagnostics = loss(logp, entropy, old, sampled, ref, advantages, weights, cfg)
+        return value, diagnostics | more((logp - old).exp(), logp, advantages)
+
+    monkeypatch.setattr(grpo, "grpo_loss", forked)
+
+
+def test_a_diagnostic_is_masked_and_is_a_mean_or_an_extreme_over_micro_batches(tiny, monkeypatch):
+    def more(ratio, logp, advantages):
+        return {"ratio": ratio, "logp_max": logp, "logp_min": logp, "size": advantages.abs()}
+
+    with_diagnostics(monkeypatch, more)
+    trainer, groups, cfg = prepared(tiny, micro_batch_tokens=30)
+    metrics = trainer.update(groups, cfg, lr=0.0)
+    episodes = [e for group in groups for e in group]
+    chosen = [logp for e in episodes for logp, counts in zip(e.logprobs, e.mask) if counts]
+    size = sum(abs(e.advantage) * sum(e.mask) for e in episodes) / len(chosen)
+    found = [metrics[key] for key in ("ratio", "logp_max", "logp_min", "size", "trained_tokens")]
+    assert found == pytest.approx([1, max(chosen), min(chosen), size, len(chosen)], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (lambda ratio, *_: {"most": ratio.max()}, r"most has the shape \(\).*_max"),
+        (lambda ratio, *_: {"rows": ratio.mean(dim=1)}, "rows has the shape"),
+        (lambda ratio, *_: {"number": 0.5}, "is no tensor"),
+        (lambda ratio, *_: {"step": ratio}, "Rename it"),
+    ],
+)
+def test_a_diagnostic_that_cannot_be_masked_is_refused(tiny, monkeypatch, more, message):
+    with_diagnostics(monkeypatch, more)
+    trainer, groups, cfg = prepared(tiny)
+    with pytest.raises(UserError, match=message):
+        trainer.update(groups, cfg, lr=0.0)
+
+
+def test_without_the_prefix_tree_the_padded_pass_takes_the_textbook_step(tiny, monkeypatch):
+    monkeypatch.setattr(grpo.tree, "logprobs", None)
+    trainer, groups, cfg = prepared(tiny, prefix_tree=False, micro_batch_tokens=50)
+    expected = textbook_gradient(stock_model(tiny), stock_model(tiny), groups, cfg.kl_coef)
+    assert relative_gap(gradient_of_update(trainer, groups, cfg)[0], expected) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -164,7 +217,7 @@ def test_a_model_learns_from_its_own_samples(tiny, device):
     trainer, sampler, rewards = grpo.Trainer(cfg, device), sampler_for(cfg), []
     for step in range(12):
         groups = sampler.sample(topics(4), cfg, f"step {step}")
-        grpo.compare(groups, cfg)
+        assign(groups, cfg)
         trainer.update(groups, cfg, lr=1e-2)
         resync(trainer.model, sampler)
         rewards.append(sum(e.reward for group in groups for e in group) / 32)

@@ -86,7 +86,7 @@ class RunFolder(AbstractContextManager["RunFolder"]):
             new_sets = list(cfg.eval_data) != stored.config["eval_data"]
             refresh = new_sets or cfg.eval_limit != stored.config["eval_limit"]
             reads = list(cfg.eval_data) if refresh else []
-            data = stored.data(cfg, task, chat, refresh)
+            data = stored.data(cfg, task, chat, refresh, recheck=bool(self._resume.rules_changed))
             saved = stored.config
         else:
             refresh, reads = True, [cfg.data, *cfg.eval_data, *cfg.decontaminate]

@@ -74,7 +74,13 @@ class StoredRun:
             models.pin(name, version)
 
     def data(
-        self, cfg: Settings, task: Task, chat: Chat, refresh_eval: bool = False, command: str = ""
+        self,
+        cfg: Settings,
+        task: Task,
+        chat: Chat,
+        refresh_eval: bool = False,
+        recheck: bool = False,
+        command: str = "",
     ) -> Data:
         """The problems that the run trained on and held out. `command` is as for `file`."""
 
@@ -94,7 +100,7 @@ class StoredRun:
             folder = migration.migrate(self.path, task.path)
             self.config = read_config(self.path)
         train, eval_sets, dropped = problems.unpack(folder / PROBLEMS, rows_of)
-        return Data.stored(cfg, task, chat, train, eval_sets, dropped, refresh_eval)
+        return Data.stored(cfg, task, chat, train, eval_sets, dropped, refresh_eval, recheck)
 
     def _eval_files(self) -> list[str]:
         names = [name.rpartition("=")[2] for name in self.config["eval_data"]]
