@@ -92,9 +92,9 @@ def opened(tiny, tmp_path):
     def open_(**values):
         where = {"out": str(tmp_path / "run"), "data": str(tmp_path / "rows.csv"), "holdout": 1}
         cfg = config(tiny, resume=True, **where | values)
-        with folder_for(cfg) as folder:
-            with grpo.Report(cfg, folder, letters, SimpleNamespace(passes=0)) as report:
-                yield folder, report
+        folder, engine = folder_for(cfg), SimpleNamespace(passes=0)
+        with folder, grpo.Report(cfg, folder, letters, engine) as report:
+            yield folder, report
 
     return open_
 

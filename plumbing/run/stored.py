@@ -100,7 +100,7 @@ class StoredRun:
             folder = migration.migrate(self.path, task.path)
             self.config = read_config(self.path)
         train, eval_sets, dropped = problems.unpack(folder / PROBLEMS, rows_of)
-        return Data.stored(cfg, task, chat, train, eval_sets, dropped, refresh_eval, recheck)
+        return Data.stored(cfg, task, chat, train, eval_sets, dropped, refresh_eval)
 
     def _eval_files(self) -> list[str]:
         names = [name.rpartition("=")[2] for name in self.config["eval_data"]]
