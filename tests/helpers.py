@@ -130,7 +130,7 @@ def _sampler(folder, max_model_len, settings, async_scheduler):
         check(vllm_config)
         vllm_config.scheduler_config.async_scheduling = async_scheduler
 
-    with patch.object(CpuPlatform, "check_and_update_config", check_then_choose):
+    with patch.object(CpuPlatform, "check_and_update_config", staticmethod(check_then_choose)):
         return grpo.Sampler(None, None, grpo.vllm_settings(cfg, process.start()))
 
 

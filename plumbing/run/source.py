@@ -20,7 +20,7 @@ def of_training(trainer: Path, task: Path) -> Sources:
     for path in sorted((ROOT / "plumbing").rglob("*")):
         if path.is_file() and "__pycache__" not in path.parts:
             found[str(path.relative_to(ROOT))] = path
-    return add(found, [trainer, task])
+    return add(add(found, [trainer]), [task], taken=COMMANDS)
 
 
 def add(found: Sources, more: Sequence[Path], taken: Collection[str] = ()) -> Sources:
