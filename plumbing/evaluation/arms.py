@@ -10,8 +10,8 @@ import pandas as pd
 
 from plumbing.evaluation.columns import as_number, as_text
 from plumbing.messages import UserError, shorten
-from plumbing.run_folder import NOT_SETTINGS, read_config
-from plumbing.run_folder import read_metrics as read_log
+from plumbing.run import files
+from plumbing.run.format import METRICS, NOT_SETTINGS, PROBLEMS, read_config, read_log
 
 # Besides the seed, these change where a run is kept and how it is watched, not what it learns.
 IGNORED = {"seed", "out", "resume", "recipe", "gpu_gib", "reward_timeout", *NOT_SETTINGS}
@@ -44,7 +44,7 @@ Arm = Sequence[Run]
 
 def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
     settings = {name: value for name, value in config.items() if name not in IGNORED}
-    settings["trainer"] = config.get("trainer", "nano_grpo.py")
+    settings["trainer"] = config["trainer"]
     for change in reversed(config.get("changes", [])):
         name = change["name"]
         if name in settings and name != "steps":
@@ -63,7 +63,7 @@ def _source(folder: Path) -> dict[str, bytes]:
 
 
 def _read_run(path: Path) -> Run:
-    if not (path / "metrics.jsonl").exists():
+    if not (path / METRICS).exists():
         raise UserError("it is not a run's folder.")
     config, rows = read_config(path), read_log(path)
     if not any(row.get("step") for row in rows):
@@ -88,9 +88,25 @@ def read_runs(paths: Sequence[str]) -> tuple[list[Run], list[str]]:
     return list(runs.values()), notes
 
 
+def _model_version(run: Run) -> str:
+    version = run.config["models"].get(run.config["model"], {})
+    return version.get("commit") or version.get("digest") or ""
+
+
+def _model_name(run: Run, runs: Sequence[Run]) -> str:
+    """With its version, if that name meant other weights in another run."""
+    name = run.config["model"]
+    versions = {_model_version(other) for other in runs if other.config["model"] == name}
+    if len(versions - {""}) > 1:
+        return f"{name}@{_model_version(run)[:8] or 'unknown'}"
+    return name
+
+
 def _differences(runs: Sequence[Run]) -> list[str]:
     """For each run, its value of every setting on which the runs disagree."""
-    names, defaults = {}, {}
+    settings = [run.settings | {"model": _model_name(run, runs)} for run in runs]
+    names: dict[str, None] = {}
+    defaults: dict[str, Any] = {}
     for run in runs:
         names |= dict.fromkeys(run.settings)
         defaults |= run.config.get("defaults", {})
@@ -98,7 +114,7 @@ def _differences(runs: Sequence[Run]) -> list[str]:
     found: list[list[str]] = [[] for _ in runs]
     for name in names:
         # A run from before a field was added behaved as its default does.
-        values = [run.settings.get(name, defaults.get(name, "(unset)")) for run in runs]
+        values = [each.get(name, defaults.get(name, "(unset)")) for each in settings]
         if all(value == values[0] for value in values):
             continue
         for pairs, value in zip(found, values):
@@ -166,3 +182,6 @@ def notes_on(runs: Sequence[Run], by_label: Mapping[str, Arm]) -> Iterator[str]:
     for label, arm in by_label.items():
         if _a_seed_repeats(arm):
             yield f"A seed repeats in {label}. Its runs are averaged, as one seed: {_paths(arm)}."
+        stored = [run.path / PROBLEMS for run in arm]
+        if len({files.digest(path) for path in stored if path.exists()}) > 1:
+            yield f"The runs of {label} did not all have the same problems: {_paths(arm)}."

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from plumbing import figures
-from plumbing import run_folder as files
 from plumbing.evaluation import intervals, tables
 from plumbing.evaluation.arms import Arm, Run, arms, notes_on, read_runs
 from plumbing.evaluation.folder import claim
 from plumbing.messages import UserError, choices, say
+from plumbing.run import files
 
 FILES = [f"comparison.{kind}" for kind in ("png", "pdf", "md", "tex", "csv")]
 LEGEND = (

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from plumbing import run_folder as files
 from plumbing.messages import UserError
+from plumbing.run import files
 
 
 def _clash(folder: Path, protocol: Mapping[str, Any], names: Sequence[str]) -> str:

@@ -1,43 +1,28 @@
-"""The folder of results. The same command continues in it, and another never overwrites it."""
+"""The rows of an evaluation: a JSONL for each model and exam, written a round at a time."""
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from itertools import count
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
-from plumbing import run_folder, settings
-from plumbing.data.identity import Identity, digest, problem_key
-from plumbing.evaluation import Exam, Options
-from plumbing.evaluation.candidates import Candidate, code, task_file
-from plumbing.evaluation.exams import as_text
+from plumbing.accuracy import accuracy_part, is_solved
+from plumbing.data import problem_key
+from plumbing.evaluation.candidates import Candidate
+from plumbing.evaluation.columns import as_text
+from plumbing.evaluation.exams import Exam
+from plumbing.evaluation.options import Options
+from plumbing.evaluation.scores import Scores, tally
 from plumbing.messages import UserError
-from plumbing.protocols import Episode, Problem, Settings, solved
-from plumbing.tasks import Task
+from plumbing.protocols import Episode, Groups, Problem
+from plumbing.run import files
 
 Row = dict[str, Any]
 
 EPISODES_PER_ROUND = 512  # bounds the episodes in memory, and those that an interruption loses
-RECORDED = "task task_args stop max_turns max_model_len thinking seed dtype fp32_head".split()
-SAMPLING = "samples temperature top_p max_tokens must_finish".split()
-
-
-def problem_row(problem: Problem, group: Sequence[Episode], samples: int) -> Row:
-    """What `Results.append` takes. The group is empty if the prompt was too long to sample."""
-    return {
-        "problem": problem,
-        "too_long": not group,
-        "solved": [solved(episode) for episode in group],
-        "rewards": [episode.reward for episode in group],
-        "parts": [episode.parts for episode in group],
-        "reply_tokens": [sum(episode.lengths) for episode in group],
-        "truncated": [episode.truncated for episode in group],
-        "replies": [episode.replies for episode in group],
-    }
+LISTS = ("solved", "rewards", "parts", "reply_tokens", "truncated")  # what scores are made from
+REPORTS = ("summary.json", "summary.md", "curve.png", "curve.pdf", "gained-and-lost.jsonl")
 
 
 def small(problem: Problem) -> Problem:
@@ -49,104 +34,118 @@ def json_line(row: Row) -> str:
     return json.dumps(row, default=repr, skipkeys=True) + "\n"
 
 
-def claim(out: str, default: Path, protocol: Row, names: Sequence[str]) -> tuple[Path, Any]:
-    """Lock --out, or the first of `default`, `default-2`, ... that holds no other result."""
-    text = json.dumps(protocol, indent=2) + "\n"
+def default_folder(options: Options, task: Path, model: str) -> Path:
+    name = f"{options.table}-table" if options.table else task.stem.removesuffix("_task")
+    if options.run:
+        return Path(options.run, "evals", name)
+    model = re.sub(r"[^\w.-]+", "-", "-".join(Path(model).parts[-3:]))
+    return Path("evals", f"{model}-{name}".strip(".-"))
 
-    def clash(folder: Path) -> str:
-        try:
-            saved, now = json.loads((folder / "protocol.json").read_text()), json.loads(text)
-            keys = [*saved, *(key for key in now if "at step" not in key)]  # a run may have grown
-            return next((f"its {k} differs" for k in keys if saved.get(k) != now.get(k)), "")
-        except (OSError, ValueError, TypeError):
-            found = (name for name in ("protocol.json", *names) if (folder / name).exists())
-            return next((f"it has a {name}" for name in found), "")
 
-    if out and (why := clash(Path(out))):
-        raise UserError(f"{out} holds another result: {why}. Choose another --out, or remove it.")
-    tries = (Path(f"{default}-{number}") if number > 1 else default for number in count(1))
-    folder = Path(out) if out else next(each for each in tries if not clash(each))
+def _file_name(candidate: Candidate, exam: Exam) -> str:
+    if candidate.step is None:
+        return f"{exam.name}.jsonl"
+    return f"step-{candidate.step:06d}/{exam.name}.jsonl"
+
+
+def file_names(candidates: Sequence[Candidate], exams: Sequence[Exam]) -> list[str]:
+    """All that an evaluation may write."""
+    return [*REPORTS, *(_file_name(*pair) for pair in product(candidates, exams))]
+
+
+def _row(problem: Problem, group: Sequence[Episode], layout: str | None) -> Row:
+    return {
+        "key": problem_key(problem, layout),  # --curriculum reads this, and the pass rate
+        "pass_rate": None,
+        "problem": small(problem),
+        "too_long": not group,
+        "solved": None,
+        "rewards": [episode.reward for episode in group],
+        "parts": [episode.parts for episode in group],
+        "reply_tokens": [sum(episode.lengths) for episode in group],
+        "truncated": [episode.truncated for episode in group],
+        "replies": [episode.replies for episode in group],
+    }
+
+
+def _accuracy_part(rows: Sequence[Row]) -> str | None:
+    episodes = []
+    for row in rows:
+        episodes += row["parts"]
+    return accuracy_part(episodes)
+
+
+def _judged(row: Row, exam: Exam, part: str | None) -> Row:
+    """The row, with the episodes that this part says are solved."""
+    if part is None:
+        return row | {"solved": None, "pass_rate": None}
+    solved = [is_solved(parts, part) for parts in row["parts"]]
+    if exam.must_finish:
+        solved = [right and not cut for right, cut in zip(solved, row["truncated"])]
+    return row | {"solved": solved, "pass_rate": sum(solved) / exam.samples}
+
+
+def _read(path: Path) -> Iterator[Row]:
+    with path.open() as lines:
+        yield from map(json.loads, lines)
+
+
+def _read_numbers(path: Path) -> list[Row]:
+    """The rows without their texts, which may be gigabytes."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        held = run_folder.lock(folder, "eval.py")
-        run_folder.write(folder / "protocol.json", text.encode())
-    except OSError as error:
-        raise UserError(f"Cannot use {folder} as --out: {error.strerror}.") from error
-    return folder, held
+        return [{name: row[name] for name in ("too_long", *LISTS)} for row in _read(path)]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({error!r}). Remove it, and run again.") from error
 
 
 class Results:
-    """A JSONL for each model and exam, written a round at a time."""
+    def __init__(self, folder: Path, layout: str | None) -> None:
+        self.folder, self._layout = folder, layout
 
-    def __init__(
-        self,
-        options: Options,
-        cfg: Settings,
-        task: Task,
-        exams: list[Exam],
-        found: list[Candidate],
-        trainer: Iterable[Path] = (),
-    ) -> None:
-        self._task, task_files = task.name, code(task_file(cfg), options.run).values()
-        added = vars(cfg).keys() - settings.OURS - {*Settings.__annotations__}  # by a fork
-        self.protocol = {
-            **{name: getattr(cfg, name, None) for name in [*RECORDED, *sorted(added)]},
-            "task file": digest(str([path.read_bytes() for path in task_files])),
-            "trainer": digest(str([path.read_bytes() for path in trainer])),
-            "sampling": {e.name: {name: getattr(e, name) for name in SAMPLING} for e in exams},
-            "choice of problems": {e.name: Identity().fingerprint(e.problems) for e in exams},
-            **{f"model at step {c.step}" if options.run else "model": c.stamp for c in found},
-        }
-        what = f"{options.table}-table" if options.table else task.path.stem.removesuffix("_task")
-        model = re.sub(r"[^\w.-]+", "-", "-".join(Path(found[0].name).parts[-3:]))
-        default = Path(options.run, "evals", what if options.run else f"{model}-{what}".strip(".-"))
-        names = ["summary.json", "summary.md", "curve.png", "curve.pdf", "gained-and-lost.jsonl"]
-        names += [_file_name(each, exam) for each in found for exam in exams]
-        self.folder, held = claim(options.out, default, self.protocol, names)
-        self.close = held.release
+    def _path(self, candidate: Candidate, exam: Exam) -> Path:
+        return self.folder / _file_name(candidate, exam)
 
     def rounds_left(self, candidate: Candidate, exam: Exam) -> list[range]:
         """The positions of the problems still to sample. A round that was cut short is redone."""
         size, total = max(1, EPISODES_PER_ROUND // exam.samples), len(exam.problems)
-        path, done, kept = self.folder / _file_name(candidate, exam), 0, 0
-        with suppress(FileNotFoundError), path.open("r+b") as file:
-            for number, line in enumerate(iter(file.readline, b""), 1):
-                if line.endswith(b"\n") and (number % size == 0 or number == total):
-                    done, kept = number, file.tell()
-            file.truncate(kept)
+        path, done, kept_bytes = self._path(candidate, exam), 0, 0
+        if path.exists():
+            with path.open("r+b") as file:
+                for number, line in enumerate(iter(file.readline, b""), 1):
+                    ends_a_round = number % size == 0 or number == total
+                    if ends_a_round and line.endswith(b"\n"):
+                        done, kept_bytes = number, file.tell()
+                file.truncate(kept_bytes)
         return [range(start, min(start + size, total)) for start in range(done, total, size)]
 
-    def append(self, candidate: Candidate, exam: Exam, rows: Iterable[Row]) -> None:
-        path = self.folder / _file_name(candidate, exam)
+    def append(self, candidate: Candidate, exam: Exam, positions: range, groups: Groups) -> None:
+        """A group is empty if its prompt was too long to sample."""
+        rows = [_row(exam.problems[p], group, self._layout) for p, group in zip(positions, groups)]
+        part = _accuracy_part(rows)
+        path = self._path(candidate, exam)
         path.parent.mkdir(exist_ok=True)
         with path.open("a") as file:
-            for row in rows:
-                if exam.must_finish:
-                    row["solved"] = [a and not b for a, b in zip(row["solved"], row["truncated"])]
-                key = problem_key(row["problem"], self._task)  # --curriculum reads it, and the rate
-                first = {"key": key, "pass_rate": sum(row["solved"]) / exam.samples}
-                file.write(json_line(first | row | {"problem": small(row["problem"])}))
-        run_folder.flush(path)
+            file.writelines(json_line(_judged(row, exam, part)) for row in rows)
+        files.flush(path)
 
-    def scores(self, candidate: Candidate, exam: Exam) -> pd.DataFrame:
-        path = self.folder / _file_name(candidate, exam)
-        try:
-            with path.open() as lines:
-                return tally(map(json.loads, lines), exam.samples)
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{path} is damaged ({error!r}). Remove it, and run again.") from error
+    def scores(
+        self, candidates: Sequence[Candidate], exams: Sequence[Exam]
+    ) -> Mapping[Candidate, Mapping[str, Scores]]:
+        """By candidate, then by exam."""
+        numbers, every_row = {}, []
+        for candidate, exam in product(candidates, exams):
+            numbers[candidate, exam.name] = _read_numbers(self._path(candidate, exam))
+            every_row += numbers[candidate, exam.name]
+        # One round may be too few to tell whether a task's only part is always 0 or 1.
+        part = _accuracy_part(every_row)
 
-
-def tally(rows: Iterable[Mapping[str, Any]], samples: int) -> pd.DataFrame:
-    """A line a problem: of each measure, the `sum` and `count` over the episodes that have it."""
-    names, episodes = ("solved", "reward", "reply_tokens", "truncated"), []
-    for position, row in enumerate(rows):
-        lists = [row[key] for key in ("solved", "rewards", "reply_tokens", "truncated", "parts")]
-        for *values, parts in [(0, 0, None, 1, {})] * samples if row["too_long"] else zip(*lists):
-            parts = {f"reward/{name}": value for name, value in parts.items()}
-            episodes.append({"position": position, **dict(zip(names, values)), **parts})
-    return pd.DataFrame(episodes, dtype=float).groupby("position").agg(["sum", "count"])
-
-
-def _file_name(candidate: Candidate, exam: Exam) -> str:
-    return ("" if candidate.step is None else f"step-{candidate.step:06d}/") + f"{exam.name}.jsonl"
+        found: dict[Candidate, dict[str, Scores]] = {candidate: {} for candidate in candidates}
+        for candidate, exam in product(candidates, exams):
+            saved = numbers[candidate, exam.name]
+            rows = [_judged(row, exam, part) for row in saved]
+            if any(row["solved"] != old["solved"] for row, old in zip(rows, saved)):
+                path = self._path(candidate, exam)
+                lines = [json_line(_judged(row, exam, part)) for row in _read(path)]
+                files.write(path, "".join(lines).encode())
+            found[candidate][exam.name] = tally(rows, exam.samples)
+        return found

@@ -1,209 +1,209 @@
-"""From scores to summary.json, its tables and a run's curve, with 95% intervals over problems."""
+"""From scores to summary.json, its tables, and a run's curve."""
 
 import json
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, product
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from scipy import stats
 
-from plumbing import figures, run_folder
-from plumbing.evaluation import TABLES, Exam, Options, tables
+from plumbing import figures
+from plumbing.evaluation import columns, tables
 from plumbing.evaluation.candidates import Candidate
-from plumbing.evaluation.exams import as_number, column, where
-from plumbing.evaluation.results import Results, Row, json_line, small
-from plumbing.messages import printable, say, shorten
+from plumbing.evaluation.exams import Exam
+from plumbing.evaluation.intervals import Estimate
+from plumbing.evaluation.options import Options
+from plumbing.evaluation.published import TABLES, Published
+from plumbing.evaluation.results import json_line, small
+from plumbing.evaluation.scores import Scores, against, measure, turned
+from plumbing.messages import say, shorten
+from plumbing.run import files
 
-Estimate = dict[str, Any]  # mean, low and high. The last two may be None
-Scores = Mapping[str, pd.DataFrame]  # by exam, as `results.tally` gives them
+Record = dict[str, Any]  # one model's measures on one group of an exam's problems
+Scored = Mapping[Candidate, Mapping[str, Scores]]  # by exam. A run's start model comes first
+Cells = dict[str, Estimate | None]  # of a published table
 
-NO_CORRECT = "The task has no part named `correct`, so solved means a reward of 1 or more."
 LEGEND = "Brackets hold 95% intervals over problems. Shares are in per cent."
+NO_ACCURACY = (
+    "This task has no accuracy, so only its reward is reported. For accuracy and pass@k, return a "
+    "part named correct."
+)
 
 
-def share(values: pd.Series) -> Estimate:
-    """The mean of values from 0 to 1. Adding about two 0s and two 1s, as Agresti and Coull do,
-    keeps the interval from collapsing at 0%, at 100% or on a few problems."""
-    z = stats.norm.ppf(0.975)
-    count = len(values) + z**2
-    centre = (values.sum() + z**2 / 2) / count
-    margin = z * math.sqrt((((values**2).sum() + z**2 / 2) / count - centre**2) / count)
-    return {"mean": values.mean(), "low": max(0, centre - margin), "high": min(1, centre + margin)}
-
-
-def mean(sums: pd.Series, counts: pd.Series, floor: float = -math.inf) -> Estimate | None:
-    """The mean over episodes, from each problem's sum and count, with Student's interval."""
-    sums, counts = sums[counts > 0], counts[counts > 0]
-    if sums.empty:
-        return None
-    centre = sums.sum() / counts.sum()
-    if all(math.isclose(each, centre, abs_tol=1e-12) for each in sums / counts):
-        return {"mean": centre, "low": None, "high": None}  # no spread seen is not certainty
-    margin = stats.t.ppf(0.975, len(sums) - 1) * (sums - centre * counts).sem() / counts.mean()
-    return {"mean": centre, "low": max(floor, centre - margin), "high": centre + margin}
-
-
-def measure(scores: pd.DataFrame, name: str) -> Estimate | None:
-    found = scores["solved" if name == "accuracy" or name.startswith("pass@") else name]
-    if found.empty:
-        return None
-    if name.startswith("pass@"):  # the chance that k of a problem's samples hold a solved one
-        return share(stats.hypergeom.sf(0, found["count"], found["sum"], int(name[5:])))
-    if name in ("accuracy", "truncated"):
-        return share(found["sum"] / found["count"])
-    return mean(found["sum"], found["count"], floor=0 if name == "reply_tokens" else -math.inf)
-
-
-def turned(start: pd.DataFrame, later: pd.DataFrame) -> dict[str, pd.Index]:
-    """The problems that only the later model ever solves, and those that only the start does."""
-    old, new = start["solved", "sum"] > 0, later["solved", "sum"] > 0
-    return {"gained": old.index[new & ~old], "lost": old.index[old & ~new]}
-
-
-def _gained_and_lost(exams: list[Exam], scored: Mapping[Candidate, Scores]) -> Iterator[Row]:
-    (_, start), *checkpoints = scored.items()
-    for (candidate, later), exam in product(checkpoints, exams):
-        for change, positions in turned(start[exam.name], later[exam.name]).items():
-            for p in map(int, positions):
-                row = {"step": candidate.step, "set": exam.name, "change": change, "line": p + 1}
-                yield row | {"problem": small(exam.problems[p])}
-
-
-def against(start: pd.DataFrame, later: pd.DataFrame) -> Row:
-    """The gain on the same problems. Pairing cancels how hard each one is."""
-    old, new, samples = start["solved", "sum"], later["solved", "sum"], start["solved", "count"]
-    halved = share(((new - old) / samples + 1) / 2)
-    return {
-        "change": {key: 2 * value - 1 for key, value in halved.items()},
-        "reward_change": mean(later["reward", "sum"] - start["reward", "sum"], samples),
-        **{name: len(positions) for name, positions in turned(start, later).items()},
-    }
-
-
-def groups(exam: Exam) -> Iterator[tuple[dict[str, str], list[int]]]:
-    """Every problem's position, then those of each group. Numbers sort as numbers."""
-    yield {}, list(range(len(exam.problems)))
-    if exam.by:
-        columns = pd.DataFrame({name: column(exam, name) for name in exam.by})
-        for name, key in product(reversed(exam.by), (None, as_number)):
-            columns = columns.sort_values(name, kind="stable", key=key)
-        for values, group in columns.groupby(list(columns), sort=False):
-            yield dict(zip(columns, values)), list(group.index)
-
-
-def _records(exam: Exam, scored: Mapping[Candidate, Scores], ks: Sequence[int]) -> Iterator[Row]:
-    passes = [f"pass@{k}" for k in sorted(set(ks or [exam.samples])) if exam.samples > 1]
-    for group, positions in groups(exam):
-        chosen = {each: scores[exam.name].iloc[positions] for each, scores in scored.items()}
-        for candidate, found in chosen.items():
-            names = ["accuracy", *passes, *found.columns.unique(0).drop("solved")]
-            yield {
-                "model": candidate.name,
-                **({} if candidate.step is None else {"step": candidate.step}),
+def _records(exam: Exam, scored: Scored, ks: Sequence[int]) -> Iterator[Record]:
+    shares = ["accuracy"]
+    if exam.samples > 1:
+        shares += [f"pass@{k}" for k in sorted(set(ks or [exam.samples]))]
+    start = next(iter(scored.values()))[exam.name]
+    for group, positions in columns.groups(exam.problems, exam.by):
+        for candidate, by_exam in scored.items():
+            scores = by_exam[exam.name].iloc[positions]
+            record: Record = {"model": candidate.name}
+            if candidate.step is not None:
+                record["step"] = candidate.step
+            record |= {
                 "set": exam.name,
                 "group": group,
-                "problems": len(found),
+                "problems": len(positions),
                 "too_long": len(exam.too_long.intersection(positions)),
                 "samples": exam.samples,
                 "temperature": exam.temperature,
-                **{name: measure(found, name) for name in names},
-                **(against(next(iter(chosen.values())), found) if candidate.step else {}),
             }
+            names = [name for name in scores.columns.unique(0) if name != "solved"]
+            if "solved" in scores:
+                names = shares + names
+            record |= {name: measure(scores, name) for name in names}
+            if candidate.step:
+                record |= against(start.iloc[positions], scores)
+            yield record
 
 
-def cells(table: Any, exams: Sequence[Exam], scores: Scores) -> dict[str, Estimate | None]:
+def cells(table: Published, exams: Sequence[Exam], scores: Mapping[str, Scores]) -> Cells:
+    problems = {exam.name: exam.problems for exam in exams}
     found = {}
     for cell, (name, pooled, conditions, *_) in table.cells.items():
-        chosen = [scores[e.name].iloc[where(e, conditions)] for e in exams if e.name in pooled]
+        chosen = [scores[each].iloc[columns.where(problems[each], conditions)] for each in pooled]
         found[cell] = measure(pd.concat(chosen, ignore_index=True), name)
     return found
 
 
-def _shown(estimate: Estimate | None, spec: str = ".1f", scale: float = 100) -> str:
-    """As in `29.6 [26.1, 33.3]`. By default, a share in per cent."""
-    if estimate is None:
-        return "n/a"
-    centre, *ends = (f"{scale * value:{spec}}" for value in estimate.values() if value is not None)
-    return f"{centre} [{', '.join(ends)}]" if ends else centre
+def _shown(found: Estimate | None, spec: str = ".1f", scale: int = 100, sign: bool = False) -> str:
+    """By default, a share in per cent."""
+    return found.shown(spec, scale, sign) if found else "n/a"
 
 
-def _group_name(record: Row) -> str:
-    return ", ".join(f"{k}={shorten(value, 40)}" for k, value in record["group"].items()) or "all"
+def _group_name(record: Record) -> str:
+    pairs = [f"{name}={shorten(value, 40)}" for name, value in record["group"].items()]
+    return ", ".join(pairs) or "all"
 
 
-def _exam_table(exam: Exam, records: Sequence[Row], has_correct: bool) -> str:
-    rows = []
-    for record in records:
-        row = {"step": record["step"]} if "step" in record else {}
-        row |= {"group": _group_name(record)} if exam.by else {}
-        row["problems"] = record["problems"]
+def _table_row(exam: Exam, record: Record) -> dict[str, Any]:
+    row = {}
+    if "step" in record:
+        row["step"] = record["step"]
+    if exam.by:
+        row["group"] = _group_name(record)
+    row["problems"] = record["problems"]
+    if "accuracy" in record:
         row[f"avg@{exam.samples}" if exam.temperature else "greedy"] = _shown(record["accuracy"])
-        row |= {name: _shown(record[name]) for name in record if name.startswith("pass@")}
-        row["reward"] = _shown(record["reward"], ".3f", scale=1)
-        row["tokens"] = _shown(record["reply_tokens"], ".0f", scale=1)
-        row["truncated"] = _shown(record["truncated"])
-        if "change" in record and has_correct:
-            row["change"] = _shown(record["change"], "+.1f")
-        elif "change" in record:
-            row["reward change"] = _shown(record["reward_change"], "+.3f", scale=1)
-        rows.append(row | {name: record[name] for name in ("gained", "lost") if name in record})
-    how = f"temperature {exam.temperature:g}, top-p {exam.top_p:g}"
-    how = f"{how if exam.temperature else 'greedy'}, at most {exam.max_tokens} tokens"
-    return f"{exam.name}: {exam.samples} per problem, {how}\n\n{tables.markdown([rows]).strip()}"
+    row |= {name: _shown(record[name]) for name in record if name.startswith("pass@")}
+    row["reward"] = _shown(record["reward"], ".3f", scale=1)
+    row["tokens"] = _shown(record["reply_tokens"], ".0f", scale=1)
+    row["truncated"] = _shown(record["truncated"])
+    if "change" in record:
+        row["change"] = _shown(record["change"], sign=True)
+        row |= {"gained": record["gained"], "lost": record["lost"]}
+    elif "reward_change" in record:
+        row["reward change"] = _shown(record["reward_change"], ".3f", scale=1, sign=True)
+    return row
 
 
-def _side_by_side(table: Any, measured: Mapping[str, Mapping[str, Estimate | None]]) -> str:
-    rows = []
-    for cell, (name, _, _, *theirs) in table.cells.items():
+def _exam_section(exam: Exam, records: Sequence[Record]) -> tables.Page:
+    how = "greedy"
+    if exam.temperature:
+        how = f"temperature {exam.temperature:g}, top-p {exam.top_p:g}"
+    heading = f"On {exam.name}: {exam.samples} per problem, {how}, at most {exam.max_tokens} tokens"
+    return [heading, [_table_row(exam, record) for record in records if record["set"] == exam.name]]
+
+
+def _published_figures(table: Published) -> dict[str, dict[str, float]]:
+    """By model, then by cell."""
+    found: dict[str, dict[str, float]] = {model: {} for model in table.models}
+    for cell, (_name, _exams, _conditions, *values) in table.cells.items():
+        for model, value in zip(table.models, values):
+            found[model][cell] = value
+    return found
+
+
+def _side_by_side(table: Published, measured: Mapping[str, Cells]) -> tables.Table:
+    published, rows = _published_figures(table), []
+    for cell, (name, *_) in table.cells.items():
         spec, scale = (".0f", 1) if name == "reply_tokens" else (".1f", 100)
         ours = {model: _shown(found[cell], spec, scale) for model, found in measured.items()}
-        rows.append({"": cell} | ours | {m: f"{x:{spec}}" for m, x in zip(table.models, theirs)})
-    return tables.markdown([rows]).strip()
+        theirs = {model: format(found[cell], spec) for model, found in published.items()}
+        rows.append({"": cell} | ours | theirs)
+    return rows
 
 
-def _panels(records: Sequence[Row], has_correct: bool) -> list[figures.Panel]:
-    """A panel for each group of each exam."""
-    scale, axis = (100, "Solved (%)") if has_correct else (1, "Mean reward")
-    panels = []
-    for _, same in groupby(records, lambda record: (record["set"], record["group"])):
-        by_step, curves = {record["step"]: record for record in same}, {}
-        shares = [name for name in by_step[0] if name.startswith(("accuracy", "pass@"))]
-        for name in shares if has_correct else ["reward"]:
-            ends = scale * pd.DataFrame([r[name] for r in by_step.values()], by_step, dtype=float)
-            curves[name] = figures.Curve(ends["mean"], ends)
-        title = f"{by_step[0]['set']}: {_group_name(by_step[0])}"
-        panels.append(figures.Panel(title, axis, curves, marked=True, scale=by_step[0]["set"]))
-    return panels
+def _panel(records: Sequence[Record]) -> figures.Panel:
+    """From one group's records, a step each."""
+    first = records[0]
+    names, scale, axis = ["reward"], 1, "Mean reward"
+    if "accuracy" in first:
+        names = [name for name in first if name.startswith(("accuracy", "pass@"))]
+        scale, axis = 100, "Solved (%)"
+    steps, curves = [record["step"] for record in records], {}
+    for name in names:
+        estimates = scale * pd.DataFrame([record[name] for record in records], steps, dtype=float)
+        curves[name] = figures.Curve(estimates["mean"], estimates)
+    title = f"{first['set']}: {_group_name(first)}"
+    return figures.Panel(title, axis, curves, marked=True, scale=first["set"])
+
+
+def _draw_curve(records: Sequence[Record], folder: Path) -> None:
+    by_group = groupby(records, lambda record: (record["set"], record["group"]))
+    panels = [_panel(list(same)) for _, same in by_group]
+    figures.save(panels, folder / "curve", "Bars: 95% intervals over problems.")
+
+
+def _gained_and_lost(exams: Sequence[Exam], scored: Scored) -> Iterator[dict[str, Any]]:
+    start, *checkpoints = scored
+    for checkpoint, exam in product(checkpoints, exams):
+        changes = turned(scored[start][exam.name], scored[checkpoint][exam.name])
+        for change, positions in changes.items():
+            for position in map(int, positions):
+                yield {
+                    "step": checkpoint.step,
+                    "set": exam.name,
+                    "change": change,
+                    "line": position + 1,
+                    "problem": small(exam.problems[position]),
+                }
+
+
+def _for_json(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v._asdict() if isinstance(v, Estimate) else v for k, v in values.items()}
 
 
 def report(
-    options: Options, results: Results, exams: list[Exam], found: list[Candidate], notes: list[str]
+    options: Options,
+    exams: Sequence[Exam],
+    scored: Scored,
+    protocol: Mapping[str, Any],
+    notes: Sequence[str],
+    folder: Path,
 ) -> None:
-    scored = {each: {exam.name: results.scores(each, exam) for exam in exams} for each in found}
-    records = [record for exam in exams for record in _records(exam, scored, options.pass_at)]
-    has_correct = any("reward/correct" in record for record in records)
-    notes = notes if has_correct else [*notes, NO_CORRECT]
-    summary = {"format_version": 1, "protocol": results.protocol, "notes": notes}
-    summary["results"], sections = records, [f"Scores of {options.run or found[0].name}"]
+    records: list[Record] = []
     for exam in exams:
-        sections += [_exam_table(exam, [r for r in records if r["set"] == exam.name], has_correct)]
-    if table := TABLES.get(options.table):
-        measured = {each.name: cells(table, exams, scores) for each, scores in scored.items()}
-        theirs = pd.DataFrame({cell: row[3:] for cell, row in table.cells.items()}, table.models)
-        published = theirs.to_dict("index")
-        summary["table"] = {"measured": measured, "published": published, "credit": table.credit}
-        sections += [f"The {options.table} table", _side_by_side(table, measured), table.credit]
+        records += _records(exam, scored, options.pass_at)
+    has_accuracy = "accuracy" in records[0]
+    if not has_accuracy:
+        notes = [*notes, NO_ACCURACY]
 
-    text = printable("\n\n".join([*sections, "\n".join([LEGEND, *notes])]))
-    run_folder.write(results.folder / "summary.json", json.dumps(summary, indent=2).encode())
-    run_folder.write(results.folder / "summary.md", f"{text}\n".encode())
-    closing = f"The results are in {results.folder}."
+    summary: dict[str, Any] = {"format_version": 1, "protocol": protocol, "notes": notes}
+    summary["results"] = [_for_json(record) for record in records]
+    page: list[str | tables.Table] = [f"Scores of {options.run or records[0]['model']}"]
+    for exam in exams:
+        page += _exam_section(exam, records)
+    if options.table:
+        table = TABLES[options.table]
+        measured = {each.name: cells(table, exams, scores) for each, scores in scored.items()}
+        summary["table"] = {
+            "measured": {model: _for_json(found) for model, found in measured.items()},
+            "published": _published_figures(table),
+            "credit": table.credit,
+        }
+        page += [f"The {options.table} table", _side_by_side(table, measured), table.credit]
+    page += [LEGEND, *notes]
+
+    files.write(folder / "summary.json", json.dumps(summary, indent=2, default=str).encode())
+    files.write(folder / "summary.md", tables.markdown(page).encode())
+    closing = f"The results are in {folder}."
     if options.run:
+        _draw_curve(records, folder)
+    if options.run and has_accuracy:
+        lines = [json_line(row) for row in _gained_and_lost(exams, scored)]
+        files.write(folder / "gained-and-lost.jsonl", "".join(lines).encode())
         closing += " The problems gained and lost are in gained-and-lost.jsonl there."
-        lines = (json_line(row) for row in _gained_and_lost(exams, scored))
-        run_folder.write(results.folder / "gained-and-lost.jsonl", "".join(lines).encode())
-        panels = _panels(records, has_correct)
-        figures.save(panels, results.folder / "curve", "Bars: 95% intervals over problems.")
-    say(f"\n{text}\n\n{closing}")
+    say(f"\n{tables.plain(page)}\n{closing}")

@@ -1,0 +1,136 @@
+"""eval.py's flags, and the trainer's settings that they stand for."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import tyro
+
+from plumbing import models, process, ranks, settings
+from plumbing.evaluation import published
+from plumbing.messages import UserError, flag
+from plumbing.protocols import AnyConfig
+from plumbing.tasks import BUILT_IN, task_path
+
+SHARED = "task_args stop max_tokens max_turns max_model_len thinking seed dtype gpu_gib".split()
+POSITIVE = "samples max_tokens max_turns max_model_len gpu_gib".split()
+NOT_NEGATIVE = "temperature limit seed".split()
+
+
+@dataclass
+class Options:
+    """Score a model or a run, or compare runs. A flag left unset follows the recipe or the run."""
+
+    task: str = ""  # countdown, math, wordle, code, or the path of your own task file
+    recipe: str = ""  # one of recipes.toml or a FILE.toml, for the defaults; by default the task's
+    model: str = (
+        ""  # a hub id, a folder or a LoRA adapter; with --run, where its start model is now
+    )
+    data: tuple[str, ...] = ()  # short names, hub ids, files or NAME=FILE; else the held-out sets
+    table: Literal["countdown", "math"] | None = None  # reproduce this published table
+    run: str = ""  # score this run's start model and every checkpoint
+    compare: tuple[str, ...] = ()  # draw these runs' logs as an ablation; loads no model
+    episodes: str = ""  # write episodes.html in this run, from its log; loads no model
+    out: str = ""  # the folder for the results; by default under evals/, or inside the run
+
+    samples: int | None = None  # the episodes of each problem; by default as with --eval-samples
+    temperature: float | None = None  # 0 is greedy
+    top_p: float = 1.0  # sample from the likeliest tokens that add up to this probability
+    greedy: bool = False  # also score one greedy episode of each problem
+    pass_at: tuple[int, ...] = ()  # report the chance that k tries include a right one, for each k
+    where: tuple[str, ...] = ()  # keep problems by their columns: level=4,5 or 'level>=3'
+    limit: int = 0  # then keep only this many first problems of each set; 0 is all
+    by: tuple[str, ...] = ()  # also report each combination of these columns' values
+
+    task_args: tuple[str, ...] | None = None  # key=value pairs, which the task finds in a problem
+    stop: tuple[str, ...] | None = None  # a reply also ends at one of these, and keeps it
+    max_turns: int | None = None  # the most replies in an episode
+    max_tokens: int | None = None  # the most tokens in a reply
+    max_model_len: int | None = None  # the most tokens in an episode, prompts included
+    thinking: tyro.conf.DisallowNone[bool | None] = None  # let Qwen3 think before it replies
+    seed: int | None = None  # decides the sampling
+    dtype: Literal["auto", "bfloat16", "float32"] | None = None  # auto is bfloat16 on a GPU
+    gpu_gib: float | None = None  # the GPU memory to plan for
+
+    metrics: tuple[str, ...] = ()  # with --compare: more keys of metrics.jsonl to draw
+    labels: tuple[str, ...] = ()  # with --compare: a name for each arm, in the order of the runs
+
+    def given(self) -> dict[str, Any]:
+        """The flags that are not at their defaults."""
+        defaults = vars(Options())
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}
+
+
+def check(options: Options) -> None:
+    flags = options.given()
+    if (options.metrics or options.labels) and not options.compare:
+        raise UserError("--metrics and --labels are for a comparison. Add --compare.")
+    excluded = {
+        "episodes": flags.keys() - {"episodes"},
+        "compare": flags.keys() - {"compare", "out", "metrics", "labels"},
+        "run": {"task", "recipe"},
+        "table": {"samples", "temperature", "top_p", "pass_at", "greedy"},
+    }
+    for mode, names in excluded.items():
+        clash = [flag(name) for name in flags if name in names]
+        if mode in flags and clash:
+            raise UserError(f"{flag(mode)} does not take {' or '.join(clash)}. Leave that out.")
+    settings.check_ranges(flags, POSITIVE, NOT_NEGATIVE)
+    if not 0 < options.top_p <= 1:
+        raise UserError(f"--top-p must be above 0 and at most 1, and is {options.top_p}.")
+    if flags.get("max_tokens", 0) > flags.get("max_model_len", math.inf):
+        raise UserError("--max-tokens is more than --max-model-len, which counts the prompt too.")
+    if ranks.count() > 1:
+        raise UserError("eval.py uses one GPU. Start it with python, not torchrun.")
+
+
+def recipe_settings(config_class: type[AnyConfig], options: Options) -> AnyConfig:
+    """The settings of the --recipe, or else of the table's or the task's, with any --model."""
+    name = options.task
+    if options.table:
+        name = published.TABLES[options.table].recipe
+    name = options.recipe or name
+    if not name:
+        raise UserError("Give a --task, a --table, a --run, or runs to --compare. See --help.")
+
+    recipes, values = settings.recipes(), {}
+    if options.recipe or name in recipes:
+        values = settings.recipe(config_class, name)
+    cfg = settings.from_values(config_class, values)
+    cfg = replace(cfg, task=options.task or cfg.task, model=options.model or cfg.model)
+
+    task_path(cfg.task)  # a mistyped task is named before the missing GPU
+    large = [recipe.get("model") for each, recipe in recipes.items() if not each.endswith("-cpu")]
+    if cfg.model in large and not options.model and not process.has_gpu():
+        raise UserError(f"There is no GPU, and {cfg.model} needs one. Choose a small --model.")
+    return cfg
+
+
+def within_context(cfg: AnyConfig) -> AnyConfig:
+    """A recipe's context may be more than another model reads."""
+    config = models.model_config(cfg.model).get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or cfg.max_model_len
+    return replace(cfg, max_model_len=min(cfg.max_model_len, limit))
+
+
+def with_flags(base: AnyConfig, options: Options) -> AnyConfig:
+    """The settings to sample with, from those of a recipe or a run."""
+    cfg = base
+    if options.table:
+        if cfg.task in BUILT_IN and cfg.task != options.table:
+            raise UserError(f"The {options.table} table cannot score the task {cfg.task}.")
+        cfg = replace(cfg, max_tokens=published.TABLES[options.table].max_tokens)
+    cfg = replace(cfg, **{name: v for name, v in options.given().items() if name in SHARED})
+
+    several_samples = (options.samples or 1) > 1
+    if options.temperature is not None:
+        cfg = replace(cfg, temperature=options.temperature)
+    elif cfg.eval_temperature > 0 or not several_samples:  # greedy ones would all be the same
+        cfg = replace(cfg, temperature=cfg.eval_temperature)
+
+    if options.max_model_len:
+        models.check_context(cfg.model, cfg.max_model_len)
+    elif options.table or cfg.max_tokens > base.max_tokens:  # replies need room in the context
+        needed = cfg.max_prompt_tokens + cfg.max_tokens * cfg.max_turns
+        cfg = replace(cfg, max_model_len=max(cfg.max_model_len, needed))
+    return within_context(cfg)

@@ -1,0 +1,111 @@
+"""What the flags ask to have scored, and with which code: a model, or a run as it was trained."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from importlib import util
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from plumbing import models, settings
+from plumbing.chat import Chat
+from plumbing.data import Data
+from plumbing.evaluation import candidates
+from plumbing.evaluation.candidates import Candidate
+from plumbing.evaluation.options import Options, recipe_settings, with_flags, within_context
+from plumbing.messages import UserError
+from plumbing.run.stored import StoredRun
+from plumbing.tasks import Task
+
+TRAINER_NAMES = ("Config", "Chat", "Sampler", "vllm_settings", "load_model", "sync")
+
+
+@dataclass
+class Subject:
+    trainer: ModuleType  # the script that samples: nano_grpo.py, or a run's fork of it
+    cfg: Any  # its Config, with eval.py's flags
+    task: Task
+    chat: Chat
+    candidates: list[Candidate]
+    data: Data | None  # a run's problems, or a recipe's if no other source was named
+    notes: list[str] = field(default_factory=list)
+
+
+def file_of(module: ModuleType) -> Path:
+    assert module.__file__
+    return Path(module.__file__).resolve()
+
+
+def of_model(options: Options, trainer: ModuleType) -> Subject:
+    base = recipe_settings(trainer.Config, options)
+    found = candidates.of_model(base.model)
+    base = within_context(base)
+    cfg = with_flags(base, options)
+    task = Task(cfg)
+    tokenizer = models.tokenizer(cfg.model)
+    data = None
+    if base.data and not options.data and not options.table:
+        # The recipe's own settings decide what it holds out, whatever the flags are.
+        data = Data.read(base, Task(base), trainer.Chat(tokenizer, base.thinking))
+    return Subject(trainer, cfg, task, trainer.Chat(tokenizer, cfg.thinking), found, data)
+
+
+def _import_trainer(path: Path, command: str) -> ModuleType:
+    spec = util.spec_from_file_location("forked_trainer", path)
+    assert spec and spec.loader
+    trainer = util.module_from_spec(spec)
+    sys.modules[spec.name] = trainer  # dataclasses look their module up
+    sys.path.append(str(path.parent))  # it may import the files beside it
+    try:
+        spec.loader.exec_module(trainer)
+    except ImportError as error:
+        raise UserError(
+            f"The run's trainer, {path}, does not load with this version of nano-grpo ({error}). "
+            f"CHANGELOG.md says how to update a fork. To use the run's saved code: {command}"
+        ) from error
+    for name in TRAINER_NAMES:
+        if not hasattr(trainer, name):
+            raise UserError(f"Scoring needs {name}, and the run's trainer, {path}, has none.")
+    return trainer
+
+
+def _pin_start_model(run: StoredRun, new_place: str) -> str:
+    """Make the start model's name mean the very weights that the run began with."""
+    run.pin_models()
+    if not new_place:
+        return run.config["model"]
+    version = run.config["models"].get(run.config["model"], {})
+    if "path" not in version:
+        raise UserError("With --run, --model is only for a start model's folder that has moved.")
+    models.pin(new_place, version)
+    return new_place
+
+
+def of_run(options: Options, stock: ModuleType, argv: Sequence[str]) -> Subject:
+    """The trainer and the task are the user's own files, and not the copies in the run."""
+    run = StoredRun(Path(options.run))
+    command = shlex.join(["python", str(run.path / "source" / "eval.py"), *argv])
+    trainer_file = run.file(run.config["trainer"], command)
+    task_file = run.file(run.config["task"], command)
+    trainer = stock if trainer_file == file_of(stock) else _import_trainer(trainer_file, command)
+
+    start_model = _pin_start_model(run, options.model)
+    base = settings.from_values(trainer.Config, run.config | {"model": start_model})
+    found = candidates.of_run(run.path, start_model)
+    cfg = with_flags(base, options)
+    task = Task(replace(cfg, task=str(task_file)))
+    tokenizer = models.tokenizer(start_model)
+    # "The same problem" goes by the prompts that training saw, whatever the flags are.
+    trained_task = Task(replace(base, task=str(task_file)))
+    data = run.data(base, trained_task, trainer.Chat(tokenizer, base.thinking), command=command)
+
+    notes = []
+    edited = run.differences(trainer_file, task_file)
+    if edited:
+        notes.append(
+            f"This uses your {', '.join(edited)}, not as the run saved it. "
+            f"To use the saved code, if you trust it: {command}"
+        )
+    return Subject(trainer, cfg, task, trainer.Chat(tokenizer, cfg.thinking), found, data, notes)
