@@ -21,7 +21,6 @@ from itertools import product
 from pathlib import Path
 
 import tyro
-from plumbing.run import source
 from tqdm import tqdm
 
 import nano_grpo
@@ -37,6 +36,7 @@ from plumbing.evaluation.results import Results
 from plumbing.evaluation.subject import Subject
 from plumbing.messages import say
 from plumbing.protocols import Groups
+from plumbing.run import source
 
 EPISODES_AT_ONCE = 256  # what vLLM's batch and cache are sized for
 
@@ -116,9 +116,8 @@ def score(options: Options, what: Subject) -> None:
         say(note)
     models.model_folder(cfg.model, memory.dtype_name(cfg, process.has_gpu()))  # may download
 
-    code = source.add(
-        source.of_training(subject.file_of(what.trainer), task.path), [Path(__file__)]
-    )
+    code = source.of_training(subject.file_of(what.trainer), task.path)
+    code = source.add(code, [Path(__file__)])
     inputs = protocol.describe(cfg, what.chat.tokenizer.chat_template, code, candidates, exams)
     default = results.default_folder(options, task.path, cfg.model)
     with claim(options.out, default, inputs, results.file_names(candidates, exams)) as folder:

@@ -1,21 +1,28 @@
 import json
+import os
 import re
+import shlex
 import shutil
+import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from huggingface_hub import constants
 from launch import ROOT, launch, train
-from plumbing.problems import problem_key
 
 import eval as evaluation
-from checks.tiny import LETTER_TASK, tiny_model, tiny_tokenizer
+from checks.tiny import LETTER_TASK, letter_flags, tiny_model, tiny_tokenizer
 from nano_grpo import Chat, Episode
-from plumbing import run_format, settings
-from plumbing.data import read_pass_rates
+from plumbing import models, settings
+from plumbing.data import problem_key
+from plumbing.data.curriculum import read_pass_rates
 from plumbing.evaluation import results
+from plumbing.run import source
+from plumbing.run.format import checkpoint_path, read_config, read_log
 
 SUMS = [{"problem": f"{n} + 1?", "answer": str(n + 1), "level": 1 + n % 5} for n in range(6)]
 
@@ -44,32 +51,40 @@ def refusal(capsys, *flags):
     return capsys.readouterr().err
 
 
+def sum_parts(problem, g):
+    """The sum n + 1 is solved by its first n samples, and nothing else is."""
+    parts = {"correct": float(g < int(problem.get("answer", 0)) - 1)}
+    if g == 0 and problem.get("level") != 2:
+        parts["_first"] = 1.0 + parts["correct"]
+    return parts
+
+
 @pytest.fixture
 def engine(monkeypatch, tmp_path):
-    """In place of vLLM: the sum n + 1 is solved by its first n samples, and nothing else is."""
+    """Scripted episodes in place of vLLM's, so that each score is known."""
     monkeypatch.chdir(tmp_path)
-    state = SimpleNamespace(started=0, calls=[], fail_at=None, truncated=())
+    state = SimpleNamespace(started=0, calls=[], fail_at=None, truncated=(), parts=sum_parts)
 
-    def sample(problems, cfg, label, top_p):
+    def sample(problems, cfg, label, top_p, evaluating):
         if len(state.calls) == state.fail_at:
             raise KeyboardInterrupt
         state.calls.append((label, len(problems), cfg, top_p))
         return [[episode(p, g) for g in range(cfg.group_size)] for p in problems]
 
     def episode(problem, g):
-        correct = float(g < int(problem.get("answer", 0)) - 1)
-        parts = {"correct": correct}
-        parts |= {"_first": 1.0 + correct} if g == 0 and problem.get("level") != 2 else {}
-        found = Episode(problem, replies=["\x1b[2J"], lengths=[3], parts=parts, reward=correct)
+        parts = state.parts(problem, g)
+        found = Episode(problem, replies=["\x1b[2J"], lengths=[3], parts=parts)
+        found.reward = sum(value for name, value in parts.items() if name[0] != "_")
         found.truncated = g in state.truncated
         return found
 
-    def start(self, cfg, *_, **__):
+    def start(self, what, waiting):
         state.started += 1
-        self.cfg, self.sampler = cfg, SimpleNamespace(sample=sample)
+        self.cfg, self.held = what.cfg, what.cfg.model
+        self.sampler = SimpleNamespace(sample=sample)
 
     monkeypatch.setattr(evaluation.Examiner, "__init__", start)
-    monkeypatch.setattr(evaluation.Examiner, "load", lambda *_: None)
+    monkeypatch.setattr(evaluation.Examiner, "swap", lambda self, new: setattr(self, "held", new))
     return state
 
 
@@ -89,7 +104,7 @@ def test_scores_are_summarised_and_the_curriculum_reads_them(engine, sums, tmp_p
     by_level = [(r["group"]["level"], r["accuracy"]["mean"]) for r in records[-4:]]
     assert by_level == [("1", 0.5), ("2", 0.25), ("3", 0.5), ("4", 0.75)]
     rates = read_pass_rates(tmp_path / "out" / "sums.jsonl")
-    assert [rates.get(problem_key(p)) for p in SUMS] == [0, 0.25, 0.5, 0.75, None, 1]
+    assert [rates.get(problem_key(p, "math")) for p in SUMS] == [0, 0.25, 0.5, 0.75, None, 1]
 
 
 def test_a_prompt_that_is_too_long_counts_as_unsolved(engine, sums, tmp_path, capsys):
@@ -115,7 +130,7 @@ def test_an_interrupted_evaluation_continues(engine, sums, tmp_path, monkeypatch
     assert [call[0] for call in engine.calls] == ["sums", "sums 2", "sums 4"]
     assert engine.started == 2
     keys = [row["key"] for row in read_rows(tmp_path / "out" / "sums.jsonl")]
-    assert keys == [problem_key(problem) for problem in SUMS]
+    assert keys == [problem_key(problem, "math") for problem in SUMS]
 
 
 def test_another_result_is_never_overwritten(engine, sums, tmp_path, capsys):
@@ -151,7 +166,7 @@ def test_new_weights_in_an_old_place_are_scored_afresh(engine, sums, tmp_path, c
         ("--table math", "Cannot tell which set"),
         ("--table math --samples 2", "--table does not take --samples"),
         ("--table countdown", "cannot score the task math"),
-        ("--run somewhere", "--run does not take --task or --model"),
+        ("--run somewhere", "--run does not take --task"),
         ("--compare somewhere", "--compare does not take"),
         ("--metrics clip_frac", "Add --compare"),
         ("--max-tokens 300 --max-model-len 200", "more than --max-model-len"),
@@ -166,7 +181,7 @@ def test_mistakes_are_refused_before_a_model_loads(engine, sums, capsys, flags, 
 
 
 def test_a_default_model_that_needs_a_gpu_is_refused(capsys):
-    assert "There is no GPU, and Qwen/Qwen2.5-3B" in refusal(capsys, "--table", "countdown")
+    assert "Qwen/Qwen2.5-3B needs a GPU" in refusal(capsys, "--table", "countdown")
 
 
 def test_unset_flags_follow_the_recipe(engine, tiny):
@@ -204,7 +219,7 @@ def test_countdown_table_fills_its_four_cells(engine, tiny, tmp_path):
     summary = read_summary(tmp_path / "out")
     assert [record["problems"] for record in summary["results"]] == [8, 2, 2, 2, 2]
     assert "This departs from the published protocol by --limit." in summary["notes"]
-    assert "a bare `<think>`" in (tmp_path / "out/summary.md").read_text()
+    assert "first answer after the thought" in (tmp_path / "out/summary.md").read_text()
 
 
 def test_under_the_math_table_a_truncated_reply_is_unsolved(engine, sums, tiny, tmp_path):
@@ -234,8 +249,76 @@ def test_an_edit_to_a_file_that_the_task_imports_is_scored_afresh(engine, tiny, 
     main(*flags)
     main(*flags)
     rules.write_text(rules.read_text() + "# edited\n")
-    assert "its task file differs" in refusal(capsys, *flags)
+    assert "its code differs" in refusal(capsys, *flags)
     assert engine.started == 1
+
+
+def test_an_edit_to_a_grader_is_scored_afresh(engine, sums, tmp_path, capsys, monkeypatch):
+    copy = shutil.copytree(ROOT / "plumbing", tmp_path / "copy/plumbing")
+    monkeypatch.setattr(source, "ROOT", copy.parent)
+    main(*sums, "--out", "out")
+    for path in (copy / "graders/__init__.py", min(copy.glob("graders/**/*.toml"))):
+        original = path.read_text()
+        path.write_text(original + "# edited\n")
+        assert "its code differs" in refusal(capsys, *sums, "--out", "out")
+        path.write_text(original)
+    main(*sums, "--out", "out")
+    assert engine.started == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("chat_template.jinja", "chat template"), ("generation_config.json", "model")],
+)
+def test_an_edit_to_the_models_files_is_scored_afresh(engine, sums, tiny, capsys, name, cause):
+    path = Path(shutil.copytree(tiny, Path(name).stem), name).resolve()
+    flags = [*sums, "--model", path.parent, "--out", "out"]
+    main(*flags)
+    path.write_text(" " + path.read_text())
+    assert f"its {cause} differs" in refusal(capsys, *flags)
+
+
+@pytest.mark.parametrize(
+    ("parts", "accuracy"),
+    [
+        (lambda level: {"format": 1, "accuracy": 0}, None),
+        (lambda level: {"right": level == 1, "_logged": 7}, 2 / 6),
+        (lambda level: {"closeness": 0.5 if level == 5 else 1}, None),  # 1 in the first rounds
+        (lambda level: {"format": 1, "correct": 0}, 0),
+    ],
+)
+def test_accuracy_is_correct_or_an_only_part_of_zeros_and_ones(
+    engine, sums, tmp_path, monkeypatch, capsys, parts, accuracy
+):
+    monkeypatch.setattr(results, "EPISODES_PER_ROUND", 4)
+    engine.parts = lambda problem, *_: parts(problem["level"])
+    main(*sums, "--samples", 2, "--out", "out")
+    (record,) = read_summary(tmp_path / "out")["results"]
+    rates = [row["pass_rate"] for row in read_rows(tmp_path / "out/sums.jsonl")]
+    if accuracy is None:
+        assert not {"accuracy", "pass@2"} & record.keys() and rates == [None] * 6
+        assert "avg@2" not in capsys.readouterr().out
+    else:
+        assert record["accuracy"]["mean"] == record["pass@2"]["mean"] == sum(rates) / 6 == accuracy
+
+
+def test_a_reward_that_asks_for_its_group_gets_a_whole_one_when_greedy_too(engine, tiny, tmp_path):
+    (tmp_path / "ranked.py").write_text(RANKED)
+    data = write_rows(tmp_path / "shares.jsonl", [{"share": 1}])
+    main("--task", "ranked.py", "--model", tiny, "--data", data, "--greedy", "--pass-at", 8)
+    sizes = [(label, cfg.group_size) for label, _, cfg, _ in engine.calls]
+    assert sizes == [("shares-greedy", 8), ("shares", 8)]
+
+
+def test_a_typed_line_break_stops_a_reply(engine, sums):
+    main(*sums, "--stop", r"\n\n", r"\boxed")
+    assert engine.calls[0][2].stop == ("\n\n", r"\boxed")
+
+
+def test_a_datasets_text_stays_text_in_the_summary(engine, sums, tmp_path):
+    write_rows(tmp_path / "sums.jsonl", [SUMS[0] | {"<b>": "<img src=x>"}])
+    main(*sums, "--by", "<b>", "--out", "out")
+    assert "&lt;b>=&lt;img src=x>" in (tmp_path / "out/summary.md").read_text()
 
 
 # ---- With vLLM ----
@@ -291,7 +374,7 @@ def test_every_turn_of_an_episode_is_played(tiny, tmp_path):
     assert job.status == 0, job.output
     (record,) = read_summary(tmp_path / "out")["results"]
     assert (record["reward"]["mean"], record["reply_tokens"]["mean"]) == (0.75, 3)
-    assert "no part named `correct`" in job.output
+    assert "has no accuracy" in job.output
 
 
 RANKED = """
@@ -301,6 +384,7 @@ def build_prompt(problem, replies, episode):
 
 def reward(problem, replies, episode, group):
     parts = {"_group": len(group), "_asked": episode.state["asked"], "_tokens": episode.lengths[0]}
+    parts["_evaluating"] = float(episode.evaluating)
     return parts | {"share": float(problem["share"]), "_unused": None}
 """
 
@@ -309,13 +393,16 @@ def test_stops_groups_python_data_and_an_own_recipe_work_together(tiny, tmp_path
     (tmp_path / "ranked.py").write_text(RANKED)
     rows = "[{'share': Fraction(n, 4), 'seen': {n}, 'map': {(n, n): 0}} for n in (1, 2)]"
     (tmp_path / "rows.py").write_text(f"from fractions import Fraction\nproblems = lambda: {rows}")
-    (tmp_path / "own.toml").write_text(f"[own]\ntask='ranked.py'\nmodel='{tiny}'\nmax_tokens=200\n")
-    flags = ["--recipe", "own.toml", "--data", "rows.py", "--samples", 3, "--stop", *"aeiou"]
+    (tmp_path / "own.toml").write_text(
+        f"[own]\ntask='ranked.py'\nmodel='{tiny}'\nmax_tokens=200\ngroup_size=3\n"
+    )
+    flags = ["--recipe", "own.toml", "--data", "rows.py", "--stop", *"aeiou"]
     job = launch("eval", *flags, "--by", "share", "--out", "out", cwd=tmp_path)
     assert job.status == 0, job.output
     record = read_summary(tmp_path / "out")["results"][0]
     means = [record[f"reward/{part}"]["mean"] for part in ("share", "_group", "_asked", "_tokens")]
     assert means == [3 / 8, 3, 1, record["reply_tokens"]["mean"]]
+    assert record["reward/_evaluating"]["mean"] == 1
     replies = [r for row in read_rows(tmp_path / "out/rows.jsonl") for (r,) in row["replies"]]
     assert any(reply.endswith(tuple("aeiou")) for reply in replies)
     assert not any(re.search("(?s)[aeiou].{4}", reply) for reply in replies)
@@ -323,97 +410,168 @@ def test_stops_groups_python_data_and_an_own_recipe_work_together(tiny, tmp_path
     assert "2 of 2 rows are in" in again.output
 
 
-def test_a_run_is_scored_by_its_own_trainer_and_the_files_that_its_task_imported(letters, tmp_path):
-    fork = (ROOT / "nano_grpo.py").read_text()
-    fork = fork.replace("max_tokens=cfg.max_tokens,", "max_tokens=cfg.brief,")
-    fork = fork.replace("    max_turns: int", "    brief: int = 7\n    max_turns: int")
-    (tmp_path / "my_grpo.py").write_text(fork)
-    (tmp_path / "rules").mkdir()
-    (tmp_path / "rules/worth.py").write_text("POINTS = 0.25\n")
-    (tmp_path / "own.py").write_text(
-        "def build_prompt(problem, replies): return [{'role': 'user', 'content': str(problem)}]\n"
-        "def reward(problem, replies):\n"
-        "    from rules.worth import POINTS\n"
-        "    return {'points': POINTS}\n"
-    )
-    flags = [*letters, "--task", "own.py", "--steps", 1, "--brief", 2, "--out", "run"]
-    job = launch("my_grpo", *flags, cwd=tmp_path, before=import_from_here)
-    assert job.status == 0, job.output
-    (tmp_path / "my_grpo.py").unlink()
-    (tmp_path / "rules/worth.py").write_text("POINTS = 100\n")
+OWN_TASK = """
+def build_prompt(problem, replies): return [{"role": "user", "content": str(problem)}]
 
-    job = launch("eval", "--run", "run", cwd=tmp_path)
-    assert job.status == 0, job.output
-    records = read_summary(tmp_path / "run/evals/own")["results"]
-    assert [(r["reward"]["mean"], r["reply_tokens"]["mean"]) for r in records] == [(0.25, 2)] * 2
-    assert "the run's copy of my_grpo.py, rules/worth.py" in job.output
-    (tmp_path / "run/source/my_grpo.py").unlink()
-    assert "trained by my_grpo.py" in launch("eval", "--run", "run", cwd=tmp_path).output
+def reward(problem, replies):
+    from rules.worth import POINTS
+    return {"points": POINTS}
+"""
 
 
 def import_from_here():
     sys.path.insert(0, "")
 
 
-@pytest.fixture(scope="module")
-def run(letters, tmp_path_factory):
-    """A finished LoRA run whose task file has gone, and which a fork made."""
-    folder = tmp_path_factory.mktemp("run")
-    task = shutil.copy(LETTER_TASK, folder)
-    flags = ["--steps", 4, "--save-every", 2, "--eval-every", 2, "--lora-rank", 4]
-    train(*letters, *flags, "--task", task, "--out", folder / "run")
-    Path(task).unlink()
-    config = run_format.read_config(folder / "run") | {"entropy_bonus": 0.1}
-    (folder / "run" / "config.json").write_text(json.dumps(config))
-    return folder / "run"
+def rewards_and_tokens(folder):
+    records = read_summary(folder)["results"]
+    return {(record["reward"]["mean"], record["reply_tokens"]["mean"]) for record in records}
 
 
-def test_a_runs_checkpoints_score_as_they_did_in_training(run):
-    job = launch("eval", "--run", run)
+def test_a_run_is_scored_by_the_users_code_unless_they_name_the_saved_copy(tiny, tmp_path):
+    fork = (ROOT / "nano_grpo.py").read_text()
+    fork = fork.replace("max_tokens=cfg.max_tokens,", "max_tokens=cfg.brief,")
+    fork = fork.replace("    max_turns: int", "    brief: int = 7\n    max_turns: int")
+    (tmp_path / "my_grpo.py").write_text(fork)
+    (tmp_path / "own.py").write_text(OWN_TASK)
+    (tmp_path / "rules").mkdir()
+    (tmp_path / "rules/worth.py").write_text("POINTS = 0.25\n")
+    start = shutil.copytree(tiny, tmp_path / "start")
+    flags = [*letter_flags(tmp_path, str(start)), "--task", "own.py", "--steps", 1, "--brief", 2]
+    job = launch("my_grpo", *flags, "--out", "run", cwd=tmp_path, before=import_from_here)
     assert job.status == 0, job.output
-    logged = {row["step"]: row.get("eval/holdout/reward") for row in run_format.read_metrics(run)}
+    elsewhere = tmp_path / "else where"
+    elsewhere.mkdir()
+    (tmp_path / "run").rename(elsewhere / "a run")
+    start.rename(elsewhere / "moved")
+    flags = ["--run", "a run", "--model", "moved"]
+
+    (tmp_path / "rules/worth.py").write_text("POINTS = 100\n")
+    job = launch("eval", *flags, cwd=elsewhere)
+    assert job.status == 0, job.output
+    assert rewards_and_tokens(elsewhere / "a run/evals/own") == {(100, 2)}
+    assert "This uses your rules/worth.py, not as the run saved it" in job.output
+
+    for name in ("my_grpo.py", "own.py", "topics.jsonl"):
+        (tmp_path / name).unlink()
+    job = launch("eval", *flags, cwd=elsewhere)
+    assert job.status == 2 and "my_grpo.py, which is not here" in job.output
+    _python, *command = shlex.split(job.output.split("If you trust it: ")[1])
+    assert command == ["a run/source/eval.py", *flags]
+    env = os.environ | {"PYTHONPATH": ""}
+    subprocess.run([sys.executable, *command], cwd=elsewhere, env=env, check=True)
+    assert rewards_and_tokens(elsewhere / "a run/evals/own-2") == {(0.25, 2)}
+
+
+HUB_MODEL = "someone/moving"
+
+
+def push(cache, commit, seed):
+    """Move the model's main branch, in a hub cache."""
+    repository = cache / "models--someone--moving"
+    tiny_model(repository / "snapshots" / commit, seed=seed)
+    (repository / "refs").mkdir(exist_ok=True)
+    (repository / "refs/main").write_text(commit)
+
+
+def use_cache(cache, set_attribute=setattr):
+    set_attribute(constants, "HF_HUB_CACHE", str(cache))
+    set_attribute(constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(scope="module")
+def moved_run(tmp_path_factory):
+    """A LoRA run. Since it ended, it has moved, its data is gone, and its model was pushed to."""
+    folder = tmp_path_factory.mktemp("run")
+    push(folder / "hub", "a" * 40, seed=0)
+    flags = [*letter_flags(folder, HUB_MODEL), "--data", "topics.jsonl", "--out", "first"]
+    flags += ["--steps", 4, "--save-every", 2, "--eval-every", 2, "--lora-rank", 4]
+    train(*flags, cwd=folder, before=partial(use_cache, folder / "hub"))
+    (folder / "topics.jsonl").unlink()
+    push(folder / "hub", "b" * 40, seed=1)
+    return (folder / "first").rename(folder / "run")
+
+
+@pytest.fixture
+def run(moved_run, monkeypatch):
+    use_cache(moved_run.parent / "hub", monkeypatch.setattr)
+    return moved_run
+
+
+def edited_copy(run, folder, **config):
+    shutil.copytree(run, folder)
+    (folder / "config.json").write_text(json.dumps(read_config(run) | config))
+    return folder
+
+
+def test_a_runs_checkpoints_score_as_they_did_in_training(run, tmp_path):
+    job = launch("eval", "--run", run, cwd=tmp_path, before=partial(use_cache, run.parent / "hub"))
+    assert job.status == 0, job.output
+    logged = {row["step"]: row.get("eval/holdout/reward") for row in read_log(run)}
     records = read_summary(run / "evals" / "letter")["results"]
     scored = {record["step"]: record["reward"]["mean"] for record in records}
     assert scored == pytest.approx({step: logged[step] for step in (0, 2, 4)})
     assert records[-1]["reward_change"]["mean"] == pytest.approx(logged[4] - logged[0])
     assert logged[4] > logged[0]
-    assert "the run's copy" in job.output and job.output.count("Starting vLLM") == 1
+    assert job.output.count("Starting vLLM") == 1 and "not as the run saved" not in job.output
     assert (run / "evals" / "letter" / "curve.pdf").stat().st_size > 0
 
 
+def test_another_commit_of_a_hub_model_is_scored_afresh(engine, run, sums, capsys):
+    flags = [*sums, "--model", HUB_MODEL, "--out", "out"]
+    models.pin(HUB_MODEL, {"commit": "a" * 40})
+    main(*flags)
+    models.pin(HUB_MODEL, {})  # as in a new process, which follows main
+    assert "its model differs" in refusal(capsys, *flags)
+
+
+@pytest.mark.parametrize("setting", ["task", "trainer", "data"])
+def test_no_code_in_a_run_that_someone_sent_is_run(engine, run, tmp_path, capsys, setting):
+    planted = tmp_path / "sent/source/planted.py"
+    sent = edited_copy(run, tmp_path / "sent", **{setting: str(planted)})
+    for path in [planted, *sent.glob("source/*.py")]:
+        path.write_text("open('ran', 'w')\n")
+    if setting == "data":
+        main("--run", sent)
+        assert "came from Python" in refusal(capsys, "--run", sent, "--table", "countdown")
+    else:
+        assert f"python {sent}/source/eval.py --run {sent}" in refusal(capsys, "--run", sent)
+    assert not (tmp_path / "ran").exists()
+
+
 def test_a_runs_training_problems_are_not_held_out(engine, run, tmp_path):
-    main("--run", run, "--data", run_format.read_config(run)["data"], "--out", "out")
+    data = write_rows(tmp_path / "topics.jsonl", [{"topic": f"no. {n}"} for n in range(14)])
+    main("--run", run, "--data", data, "--out", "out")
     summary = read_summary(tmp_path / "out")
     assert [record["problems"] for record in summary["results"]] == [4, 4, 4]
     assert "Left out of topics: 10 (among the run's training problems)." in summary["notes"]
 
 
-def test_the_problems_gained_and_lost_are_named(engine, run, tmp_path, monkeypatch, capsys):
-    def rows(self, exam, positions):
-        right = {0: [0, 1], 2: [0, 1], 4: [1, 3]}[self.step]
-        groups = [[Episode({}, parts={"correct": p in right})] for p in positions]
-        return [results.problem_row(exam.problems[p], groups[p], 1) for p in positions]
-
-    monkeypatch.setattr(evaluation.Examiner, "load", lambda s, c: setattr(s, "step", c.step))
-    monkeypatch.setattr(evaluation.Examiner, "rows", rows)
+def test_the_problems_gained_and_lost_are_named(engine, run, tmp_path, capsys):
+    answers = iter([1, 1, 0, 0] * 2 + [0, 1, 0, 1])  # of the start and the two checkpoints
+    engine.parts = lambda *_: {"correct": next(answers)}
     main("--run", run, "--out", "out")
     assert "gained-and-lost.jsonl" in capsys.readouterr().out
-    found = read_rows(tmp_path / "out/gained-and-lost.jsonl")
-    assert [(r["step"], r["change"], r["line"]) for r in found] == [
-        (4, "gained", 4),
-        (4, "lost", 1),
-    ]
-    assert (
-        found[0]["problem"] == read_rows(tmp_path / "out/step-000004/holdout.jsonl")[3]["problem"]
-    )
+    gained, lost = read_rows(tmp_path / "out/gained-and-lost.jsonl")
+    assert (gained["step"], gained["change"], gained["line"]) == (4, "gained", 4)
+    assert (lost["step"], lost["change"], lost["line"]) == (4, "lost", 1)
+    assert gained["problem"] == read_rows(tmp_path / "out/step-000004/holdout.jsonl")[3]["problem"]
 
 
-def test_a_damaged_run_is_refused(engine, run, tmp_path, capsys):
-    copy = Path(shutil.copytree(run, tmp_path / "copy"))
-    other = write_rows(tmp_path / "other.jsonl", [{"topic": n} for n in range(9)])
-    (copy / "config.json").write_text(json.dumps(run_format.read_config(run) | {"data": other}))
-    assert "no longer gives the problems" in refusal(capsys, "--run", copy)
-    (run_format.checkpoint_path(copy, 2) / "model.safetensors").unlink()
+def test_a_newer_checkpoint_is_added_to_the_same_results(engine, run, tmp_path):
+    copy = edited_copy(run, tmp_path / "copy")
+    aside = checkpoint_path(copy, 4).rename(tmp_path / "aside")
+    main("--run", copy, "--out", "out")
+    aside.rename(checkpoint_path(copy, 4))
+    main("--run", copy, "--out", "out")
+    assert [record["step"] for record in read_summary(tmp_path / "out")["results"]] == [0, 2, 4]
+    assert len(engine.calls) == 3
+
+
+def test_a_damaged_run_is_refused(engine, run, tiny, tmp_path, capsys):
+    copy = edited_copy(run, tmp_path / "copy")
+    assert "start model's folder that has moved" in refusal(capsys, "--run", copy, "--model", tiny)
+    (checkpoint_path(copy, 2) / "model.safetensors").unlink()
     assert "step-000002 has no weights" in refusal(capsys, "--run", copy)
     shutil.rmtree(copy / "checkpoints")
     assert "has no checkpoint" in refusal(capsys, "--run", copy)

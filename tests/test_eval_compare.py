@@ -3,10 +3,11 @@ import json
 
 import pytest
 
-from plumbing import figures, run_folder
+from plumbing import figures
 from plumbing.evaluation.arms import arms, notes_on, read_runs
 from plumbing.evaluation.comparison import compare
 from plumbing.messages import UserError
+from plumbing.run.format import read_log
 
 
 def make_run(folder, seed=0, level=0.5, done=4, source="loss = 1", **settings):
@@ -14,7 +15,10 @@ def make_run(folder, seed=0, level=0.5, done=4, source="loss = 1", **settings):
     (folder / "source").mkdir(parents=True)
     (folder / "source" / "nano_grpo.py").write_text(source)
     config = {
-        "format_version": 1,
+        "format_version": 2,
+        "trainer": "nano_grpo.py",
+        "model": "a/b",
+        "models": {},
         "task": "math",
         "out": str(folder),
         "seed": seed,
@@ -258,7 +262,7 @@ def test_a_setting_changed_on_resume_keeps_both_values(tmp_path, drawn, capsys):
 
 
 def test_a_newer_field_at_its_default_does_not_split_an_arm(tmp_path):
-    new = {"trainer": "nano_grpo.py", "defaults": {"bonus": 0.0}}
+    new = {"defaults": {"bonus": 0.0}}
     paths = [make_run(tmp_path / "old"), make_run(tmp_path / "new", 1, bonus=0.0, **new)]
     paths += [make_run(tmp_path / "on", 2, bonus=0.1, **new)]
     runs, _ = read_runs(paths)
@@ -272,6 +276,16 @@ def test_a_fork_is_not_averaged_with_the_stock_trainer(tmp_path):
     fork = make_run(tmp_path / "b", 1, trainer="my_grpo.py", bonus=0.1, defaults={"bonus": 0.1})
     runs, _ = read_runs([make_run(tmp_path / "a"), fork])
     assert list(arms(runs)) == ["trainer=nano_grpo.py", "trainer=my_grpo.py"]
+
+
+def test_two_commits_of_one_model_are_not_averaged(tmp_path):
+    paths = [
+        make_run(tmp_path / str(seed), seed, models={"a/b": {"commit": letter * 40}})
+        for seed, letter in enumerate("aab")
+    ]
+    runs, _ = read_runs(paths)
+    assert list(arms(runs)) == ["model=a/b@aaaaaaaa", "model=a/b@bbbbbbbb"]
+    assert list(arms(runs[:2])) == ["all runs"]
 
 
 def test_arms_take_labels(tmp_path, drawn, capsys):
@@ -296,7 +310,7 @@ def test_each_value_of_eval_by_gets_a_panel(tmp_path, drawn, monkeypatch):
         plotted[panel.title] = [styles[label]["color"] for label in panel.curves]
 
     monkeypatch.setattr(figures, "_plot", plot)
-    figures.curves(run_folder.read_metrics(tmp_path / "run"))
+    figures.curves(read_log(tmp_path / "run"))
     reward, correct = plotted["Training"]
     assert plotted["Held-out"] == plotted["Held-out, op=/"] == [correct]
     assert len({reward, correct, *plotted["Tied and truncated"]}) == 3

@@ -31,7 +31,7 @@ class Page(HTMLParser):
 
 
 def page_of(run, *episodes):
-    (run / "config.json").write_text('{"format_version": 1}')
+    (run / "config.json").write_text('{"format_version": 2}')
     base = {"step": 3, "group": 0, "problem": {MARKUP: MARKUP}, "truncated": False, "reward": 1.0}
     base |= {"parts": {"correct": 1.0}, "advantage": 0.0}
     (run / "episodes.jsonl").write_text("".join(json.dumps(base | e) + "\n" for e in episodes))
@@ -55,11 +55,6 @@ def test_a_models_text_stays_text(tmp_path):
     page = page_of(tmp_path, {"turns": turns, "parts": {MARKUP: 1}, "advantage": None})
     assert not page.tags & {"script", "img", "link"}
     assert page.blocks == [["prompt", MARKUP], ["reply", rf"{MARKUP}\u202e\ud800"]]
-
-
-def test_a_log_without_turns_is_cut_at_its_replies(tmp_path):
-    page = page_of(tmp_path, {"text": "Say yes.|yes|More?|no<end>", "replies": ["yes", "no"]})
-    assert [text for _, text in page.blocks] == ["Say yes.|", "yes", "|More?|", "no"]
 
 
 def test_a_run_without_episodes_is_named(tmp_path, capsys):

@@ -7,18 +7,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plumbing.evaluation import TABLES, Exam, summary
-from plumbing.evaluation.exams import where
-from plumbing.evaluation.results import tally
+from plumbing.evaluation import intervals, summary
+from plumbing.evaluation.columns import groups, where
+from plumbing.evaluation.exams import Exam
+from plumbing.evaluation.published import TABLES
+from plumbing.evaluation.scores import against, measure, tally
 from plumbing.messages import UserError
 
 
 def share(values):
-    return tuple(summary.share(pd.Series(values)).values())
+    return intervals.share(pd.Series(values))
 
 
 def pass_at_k(samples, solved, k):
-    return summary.measure(scores_of(samples, [solved]), f"pass@{k}")["mean"]
+    return measure(scores_of(samples, [solved]), f"pass@{k}").mean
 
 
 @settings(deadline=None)
@@ -59,22 +61,20 @@ def test_interval_covers_the_true_rate_when_samples_of_a_problem_agree(problems,
 
 
 def test_unbounded_means_take_students_interval():
-    def mean(values, **options):
-        return tuple(
-            summary.mean(pd.Series(values), pd.Series([1] * len(values)), **options).values()
-        )
+    def mean(values):
+        return intervals.mean(pd.Series(values), pd.Series([1] * len(values)))
 
     assert mean([1, 2, 3]) == pytest.approx((2, -0.4841, 4.4841), abs=1e-4)
     assert mean(range(11))[2] == pytest.approx(5 + 2.2281, abs=1e-4)
-    assert mean([1, 2, 3], floor=0)[1] == 0
+    assert measure(scores_of(1, [1, 1, 1], tokens=[1, 2, 3]), "reply_tokens").low == 0
     assert mean([7]) == (7, None, None)
 
 
 @pytest.mark.parametrize("value", [0, 0.1, 512])
 def test_problems_that_all_agree_give_no_interval_rather_than_a_certain_one(value):
     counts = pd.Series([2, 3, 7])
-    found = summary.mean(value * counts, counts)
-    assert found == {"mean": pytest.approx(value), "low": None, "high": None}
+    found = intervals.mean(value * counts, counts)
+    assert found == (pytest.approx(value), None, None)
 
 
 def scores_of(samples, solved, tokens=None):
@@ -88,22 +88,22 @@ def scores_of(samples, solved, tokens=None):
     return tally(rows, samples)
 
 
-def exam_of(problems, name="set", by=()):
-    return Exam(name, problems, 1, 0, 1, 8, by)
+def exam_of(problems, name):
+    return Exam(name, problems, 1, 0, 1, 8)
 
 
 def test_problems_are_gained_and_lost_by_whether_any_sample_solves_them():
-    found = summary.against(scores_of(4, [0, 0, 1, 1, 0]), scores_of(4, [1, 4, 0, 4, 0]))
+    found = against(scores_of(4, [0, 0, 1, 1, 0]), scores_of(4, [1, 4, 0, 4, 0]))
     assert (found["gained"], found["lost"]) == (2, 1)
-    assert found["change"]["mean"] == pytest.approx(7 / 20) == found["reward_change"]["mean"]
-    assert found["change"]["low"] < 0 < found["change"]["high"]
+    assert found["change"].mean == pytest.approx(7 / 20) == found["reward_change"].mean
+    assert found["change"].low < 0 < found["change"].high
 
 
 def test_countdown_cells_are_split_by_kind_and_count():
     problems = [{"kind": "add/sub", "count": 3}] * 2 + [{"kind": "needs-mult", "count": 4}]
     scores = {"countdown": scores_of(10, [4, 0, 1])}
     cells = summary.cells(TABLES["countdown"], [exam_of(problems, "countdown")], scores)
-    means = [cell and cell["mean"] for cell in cells.values()]
+    means = [cell and cell.mean for cell in cells.values()]
     assert means == pytest.approx([0.2, 0.5, None, None, None, None, 0.1, 1.0])
 
 
@@ -118,7 +118,7 @@ def test_math_cells_take_their_levels_and_pool_aime():
     }
     levels = [{"level": level} for level in (1, 3, 5)]
     exams = [exam_of(levels[: len(found)], name) for name, found in scores.items()]
-    means = [cell["mean"] for cell in summary.cells(TABLES["math"], exams, scores).values()]
+    means = [cell.mean for cell in summary.cells(TABLES["math"], exams, scores).values()]
     assert means == pytest.approx([0.5, 7 / 12, 3 / 8, 0.25, 1, 0.25, 0, 0.125, 0.5, 30])
 
 
@@ -140,7 +140,7 @@ LABELLED = [
     ],
 )
 def test_where_keeps_what_meets_every_condition(conditions, levels):
-    assert [LABELLED[p]["level"] for p in where(exam_of(LABELLED), conditions)] == levels
+    assert [LABELLED[p]["level"] for p in where(LABELLED, conditions)] == levels
 
 
 @pytest.mark.parametrize(
@@ -153,16 +153,16 @@ def test_where_keeps_what_meets_every_condition(conditions, levels):
 )
 def test_where_explains_a_mistake(condition, message):
     with pytest.raises(UserError, match=message):
-        where(exam_of(LABELLED), [condition])
+        where(LABELLED, [condition])
 
 
 def test_groups_sort_numbers_as_numbers():
-    found = list(summary.groups(exam_of(LABELLED, by=("level",))))[1:]
+    found = list(groups(LABELLED, ["level"]))[1:]
     assert [(group["level"], *at) for group, at in found] == [
         ("2", 1),
         ("3", 3),
         ("10", 0),
         ("?", 2),
     ]
-    found = list(summary.groups(exam_of(LABELLED, by=("subject", "level"))))[1:]
+    found = list(groups(LABELLED, ["subject", "level"]))[1:]
     assert [at for _, at in found] == [[0], [2], [3], [1]]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import tyro
 
-from plumbing import models, process, ranks, settings
+from plumbing import models, ranks, settings
 from plumbing.evaluation import published
 from plumbing.messages import UserError, flag
 from plumbing.protocols import AnyConfig
@@ -23,9 +23,7 @@ class Options:
 
     task: str = ""  # countdown, math, wordle, code, or the path of your own task file
     recipe: str = ""  # one of recipes.toml or a FILE.toml, for the defaults; by default the task's
-    model: str = (
-        ""  # a hub id, a folder or a LoRA adapter; with --run, where its start model is now
-    )
+    model: str = ""  # a hub id, a folder or a LoRA adapter; with --run, its moved start model
     data: tuple[str, ...] = ()  # short names, hub ids, files or NAME=FILE; else the held-out sets
     table: Literal["countdown", "math"] | None = None  # reproduce this published table
     run: str = ""  # score this run's start model and every checkpoint
@@ -93,16 +91,15 @@ def recipe_settings(config_class: type[AnyConfig], options: Options) -> AnyConfi
     if not name:
         raise UserError("Give a --task, a --table, a --run, or runs to --compare. See --help.")
 
-    recipes, values = settings.recipes(), {}
-    if options.recipe or name in recipes:
+    values = {}
+    if options.recipe or name in settings.recipes():
         values = settings.recipe(config_class, name)
     cfg = settings.from_values(config_class, values)
     cfg = replace(cfg, task=options.task or cfg.task, model=options.model or cfg.model)
 
     task_path(cfg.task)  # a mistyped task is named before the missing GPU
-    large = [recipe.get("model") for each, recipe in recipes.items() if not each.endswith("-cpu")]
-    if cfg.model in large and not options.model and not process.has_gpu():
-        raise UserError(f"There is no GPU, and {cfg.model} needs one. Choose a small --model.")
+    if not options.model:
+        settings.check_gpu(cfg.model)
     return cfg
 
 
@@ -120,7 +117,10 @@ def with_flags(base: AnyConfig, options: Options) -> AnyConfig:
         if cfg.task in BUILT_IN and cfg.task != options.table:
             raise UserError(f"The {options.table} table cannot score the task {cfg.task}.")
         cfg = replace(cfg, max_tokens=published.TABLES[options.table].max_tokens)
-    cfg = replace(cfg, **{name: v for name, v in options.given().items() if name in SHARED})
+    flags = {name: value for name, value in options.given().items() if name in SHARED}
+    if options.stop:
+        flags["stop"] = tuple(map(settings.typed_stop, options.stop))
+    cfg = replace(cfg, **flags)
 
     several_samples = (options.samples or 1) > 1
     if options.temperature is not None:

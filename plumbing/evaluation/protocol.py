@@ -1,4 +1,4 @@
-"""Everything that decides an evaluation's rows. Saved rows are reused only if all of it is equal."""
+"""All that decides an evaluation's rows. Saved rows are reused only if none of it has changed."""
 
 from collections.abc import Sequence
 from pathlib import Path

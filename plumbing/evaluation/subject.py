@@ -12,6 +12,7 @@ from typing import Any
 from plumbing import models, settings
 from plumbing.chat import Chat
 from plumbing.data import Data
+from plumbing.data.sources import find_source
 from plumbing.evaluation import candidates
 from plumbing.evaluation.candidates import Candidate
 from plumbing.evaluation.options import Options, recipe_settings, with_flags, within_context
@@ -87,6 +88,10 @@ def of_run(options: Options, stock: ModuleType, argv: Sequence[str]) -> Subject:
     """The trainer and the task are the user's own files, and not the copies in the run."""
     run = StoredRun(Path(options.run))
     command = shlex.join(["python", str(run.path / "source" / "eval.py"), *argv])
+    # This table reads the run's source of problems anew, and that may be code in the run's folder.
+    reads_source = options.table == "countdown" and not options.data
+    if reads_source and find_source(run.config["data"], "countdown").is_python:
+        raise UserError("This run's problems came from Python. Name the table's source as --data.")
     trainer_file = run.file(run.config["trainer"], command)
     task_file = run.file(run.config["task"], command)
     trainer = stock if trainer_file == file_of(stock) else _import_trainer(trainer_file, command)
