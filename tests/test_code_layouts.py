@@ -251,6 +251,7 @@ def test_any_order_counts_only_if_it_is_said_of_the_output(statement, many):
     "row, reason",
     [
         ({"problem": " ", "tests": SUM}, "empty problem"),
+        ({"problem": "Add. " * 10**6, "tests": SUM}, "too long for a prompt"),
         ({"problem": "Add.", "tests": "{"}, "unreadable tests"),
         ({"problem": "Add.", "tests": {"inputs": [None], "outputs": ["1"]}}, "not text"),
         ({"question": "Add.", "input_output": ""}, "no tests"),

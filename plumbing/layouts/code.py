@@ -20,6 +20,7 @@ NOT_LABELS = [*QUESTIONS, *TESTS, "starter_code", "test_setup_code", "code", "an
 # The task finds its --task-args among a problem's keys, so no column may keep one of these names.
 OPTIONS = ["sandboxes", "memory_mb", "disk_mb", "timeout", "max_tests"]
 
+LONGEST_QUESTION = 2_000_000  # a longer one would take seconds and gigabytes to search
 ONE_ITEM = re.compile(r"(?i)\W*([-+.\de]+|yes|no|true|false|none)\W*")
 
 
@@ -40,6 +41,8 @@ def to_problem(row: Row, columns: Columns) -> Problem:
     question = row.get(question_column)
     if not (isinstance(question, str) and question.strip()):
         raise UnusableRow("empty problem")
+    if len(question) > LONGEST_QUESTION:
+        raise UnusableRow(f"a problem too long for a prompt: over {LONGEST_QUESTION:,} characters")
     statement = question.strip() + _starter_code(row)
     given = json_or_same(row.get(tests_column))
     found = _labels(row)
