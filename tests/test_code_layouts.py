@@ -234,6 +234,8 @@ def test_a_problem_with_many_right_answers_is_dropped(statement, many):
         ("Return the k largest elements in any order.", True),
         ("Print the number of divisors, then the divisors in any order.", True),
         ("Print the length of each word in any order.", True),
+        ("Print the integer solutions in any order.", True),
+        ("Print the sorted numbers, which are given in any order.", False),
         ("The pairs may be printed in any order.", True),
         ("For each query, print the least cost to visit all cities in any order.", False),
         ("For each case, print YES if the cards can be played in any order.", False),

@@ -339,6 +339,8 @@ def test_a_statement_may_give_a_tolerance_or_free_the_case(statement, actual, ex
         ("We allow an error of 0.02.", 0.02),
         ("The allowed error is 0.02.", 0.02),
         ("Tolerance: 1e-3", 1e-3),
+        ("The result may differ from the true value by at most 0.001.", 1e-3),
+        ("Outputs are compared with a tolerance of 1e-3.", 1e-3),
         ("The error of your answer should be less than 0.001.", 1e-3),
         ("Answers with an absolute error of 1e-4 will be accepted.", 1e-4),
         ("The chance that the answer has an error is 0.01. Print the mean.", None),
@@ -357,6 +359,8 @@ def test_a_statement_may_give_a_tolerance_or_free_the_case(statement, actual, ex
         ("Two results match if they differ by 0.01 at most. Print the share that match.", None),
         ("A student answers each question with an error of 0.05. Print the mean.", None),
         ("The probability of an error is 1e-3. Print the answer.", None),
+        ("The answer is the share of readings within 0.05 of the mean.", None),
+        ("Find the total when each item is weighed with a precision of 0.01.", None),
         ("An error of 0.01 is added to each reading. Print the total.", None),
     ],
 )
@@ -365,10 +369,13 @@ def test_only_a_number_about_the_answer_is_a_tolerance(statement, error):
 
 
 def test_a_small_number_in_the_story_rewards_no_wrong_answer(grade):
-    story = "A sensor has an error rate of 0.01. Print the expected number of faults in n readings."
-    tests = {"inputs": ["10\n"], "outputs": ["0.100\n"]}
-    assert grade("print(0.105)", tests, problem=story) == 0
-    assert grade("print(0.105)", tests, problem="An error of up to 0.01 is accepted.") == 1
+    story = (
+        "A sensor has an error rate of 0.01. "
+        "Print the expected number of faults in n readings, to 3 decimals."
+    )
+    assert grade("print(0.105)", {"inputs": ["10\n"], "outputs": ["0.100\n"]}, problem=story) == 0
+    stated = "Print n / 3. An absolute error of up to 0.01 is accepted."
+    assert grade("print(0.33)", {"inputs": ["1\n"], "outputs": ["0.333\n"]}, problem=stated) == 1
 
 
 def test_the_reward_reads_the_statement(grade):
