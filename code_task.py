@@ -28,6 +28,10 @@ from plumbing.sandbox import Limits, tested_pool
 __all__ = ["build_prompt", "reward"]
 
 LAYOUT = "code"  # how a dataset's rows become problems: plumbing/layouts/code.py
+EXAMPLE = {  # a made-up problem, for the model card
+    "problem": "Print the sum of two numbers.",
+    "tests": {"inputs": ["1 2\n"], "outputs": ["3\n"]},
+}
 
 # A recipe's `task_args` reach us as keys of the problem, and replace these.
 DEFAULTS = {

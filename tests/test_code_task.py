@@ -234,6 +234,14 @@ def test_max_tests_chooses_evenly_and_only_in_training(inputs_tried):
     assert inputs_tried(wrong_on=1, max_tests=4, evaluating=True) == (0, [0, 1])
 
 
+def test_each_finished_test_tells_the_watchdog(inputs_tried, monkeypatch):
+    """Or --reward-timeout would stop the run at a right program with many slow tests."""
+    told = []
+    monkeypatch.setattr("plumbing.watchdog.progress", lambda: told.append(True))
+    inputs_tried()
+    assert len(told) == 100
+
+
 def test_a_program_finishes_its_tests_before_a_waiting_one_starts(monkeypatch):
     pool, ran = Pool("landlock", 1), []
 

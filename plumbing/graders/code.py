@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import replace
 
+from plumbing import watchdog
 from plumbing.graders.code_asserts import read_script
 from plumbing.graders.code_helpers import helpers
 from plumbing.graders.code_judge import Judge
@@ -34,6 +35,7 @@ def first_failure(
         judge = Judge(statement)
         for case, right_answers in _cases(job, tests, max_tests):
             result = pool.run(case)
+            watchdog.progress()  # hundreds of slow tests are no hang
             if result.failure:
                 return result.failure
             if not judge.accepts(case, result.output, right_answers):
