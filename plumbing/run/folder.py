@@ -25,6 +25,7 @@ from plumbing.run.format import (
     METRICS,
     PASS_RATES,
     PROBLEMS,
+    began_in_older_format,
     checkpoint_path,
     checkpoints,
     place_to_set_aside,
@@ -119,9 +120,12 @@ class RunFolder(AbstractContextManager["RunFolder"]):
             if isinstance(value, type) and value.__module__ == script.__name__:
                 own_names.add((script.__name__, name))
         state = checkpoint.load(trainer, self.checkpoint, own_names)
+        if began_in_older_format(self.path):
+            from plumbing.run import migration
 
-        waiting = state.get("queue", {"groups": [], "draws": self.step})
-        edited = state.get("code", self._record.code_digest) != self._record.code_digest
+            state = migration.current_state(state, self.step, self._record.code_digest)
+
+        waiting, edited = state["queue"], state["code"] != self._record.code_digest
         if waiting["groups"] and (edited or self._resume.rules_changed):
             say(f"Dropping {len(waiting['groups'])} queued groups, which the old rules judged.")
             waiting["groups"] = []

@@ -13,6 +13,7 @@ NOT_SETTINGS = (
 ).split()
 METRICS, EPISODES = "metrics.jsonl", "episodes.jsonl"
 PROBLEMS, PASS_RATES = "problems.jsonl.gz", "pass_rates.jsonl"
+MIGRATED = "migrated"  # a folder that the migration adds
 
 
 def _config_as_written(run: Path) -> dict[str, Any]:
@@ -35,6 +36,11 @@ def needs_migration(run: Path) -> bool:
     return _config_as_written(run)["format_version"] < FORMAT_VERSION
 
 
+def began_in_older_format(run: Path) -> bool:
+    """Then its logs and its checkpoint may still be in that one."""
+    return (run / MIGRATED).exists() or needs_migration(run)
+
+
 def read_config(run: Path) -> dict[str, Any]:
     """Every setting of the run, beside the keys in NOT_SETTINGS."""
     config = _config_as_written(run)
@@ -53,10 +59,10 @@ def read_log(run: Path, name: str = METRICS) -> list[dict[str, Any]]:
         rows = [json.loads(line) for line in lines if line.strip()]
     except ValueError as error:
         raise UserError(f"{path} has a line that is not JSON ({error}). Remove it.") from error
-    if rows and needs_migration(run):
+    if rows and began_in_older_format(run):
         from plumbing.run import migration
 
-        return migration.current_log(rows, name)
+        return migration.current_log(rows, name, run)
     return rows
 
 

@@ -127,7 +127,7 @@ class Resume:
         # If the run and its data were moved together, their relative paths still hold.
         out = Path(self._saved["out"])
         moved_together = not out.is_absolute() and out.resolve() == self.stored.path.resolve()
-        if moved_together and "eval_data" not in self.changed:
+        if recorded and moved_together and "eval_data" not in self.changed:
             found = local_files(self._cfg) or found
         for path in found:
             if files.digest(path) not in recorded.values():

@@ -42,6 +42,10 @@ class StoredRun:
         for place in places:
             if place.is_file() and not self.holds(place):
                 return place.resolve()
+        if needs_migration(self.path):
+            from plumbing.run import migration
+
+            command = migration.put_back(self.path, record["copy"], name)
         raise UserError(
             f"{self.path} was made with {record['path']}, which is not here. The run has a copy, "
             f"which runs only when you name it. If you trust it: {command}"
@@ -97,7 +101,7 @@ class StoredRun:
         if needs_migration(self.path):
             from plumbing.run import migration
 
-            folder = migration.migrate(self.path, task.path)
+            folder = migration.migrate(self.path, task.path, task.layout)
             self.config = read_config(self.path)
         train, eval_sets, dropped = problems.unpack(folder / PROBLEMS, rows_of)
         return Data.stored(cfg, task, chat, train, eval_sets, dropped, refresh_eval)
