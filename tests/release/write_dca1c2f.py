@@ -111,7 +111,7 @@ def write_run(name, home):
 
 
 def tidy(home):
-    """Remove what is large and never read, and the absolute path by which an adapter has its base."""
+    """Remove what is large and never read, and the absolute path of an adapter's base."""
     for cache in list(home.rglob("__pycache__")):
         shutil.rmtree(cache)
     for picture in home.glob("runs/*/curves.png"):

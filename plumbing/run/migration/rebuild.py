@@ -146,7 +146,7 @@ def _record(run: Path, config: dict[str, Any], task_file: Path) -> dict[str, Any
 
 
 def _keep_card(run: Path) -> None:
-    """Give the model's card to its checkpoint. That is how a resume knows that it may be replaced."""
+    """Copy the model's card to its checkpoint, so that a resume knows that it may replace it."""
     card = run / "model/README.md"
     content = card.read_bytes() if card.exists() else b""
     steps = re.search(rb"^    steps = (\d+)$", content, re.MULTILINE)
