@@ -335,7 +335,7 @@ EXAMPLES = {  # with the settings that the manual gives them
 
 @pytest.fixture(scope="module")
 def brief(tmp_path_factory):
-    """A model whose replies end at random, so that a penalty on length gives any task a gradient."""
+    """A model whose replies end at random, so that a length penalty gives any task a gradient."""
     model = tiny_model(tmp_path_factory.mktemp("brief"), eos_token_id=list(range(150, 190)))
     tiny_tokenizer(TOOL_TEMPLATE).save_pretrained(model)
     return model

@@ -88,6 +88,7 @@ def of_run(options: Options, stock: ModuleType, argv: Sequence[str]) -> Subject:
     """The trainer and the task are the user's own files, and not the copies in the run."""
     run = StoredRun(Path(options.run))
     command = shlex.join(["python", str(run.path / "source" / "eval.py"), *argv])
+    command = run.with_saved_code(command)
     # This table reads the run's source of problems anew, and that may be code in the run's folder.
     reads_source = options.table == "countdown" and not options.data
     if reads_source and find_source(run.config["data"], "countdown").is_python:

@@ -66,6 +66,14 @@ class StoredRun:
                     )
         return values
 
+    def with_saved_code(self, command: str) -> str:
+        """What to tell a user who wants the saved code: `command`, if source/ runs by itself."""
+        if needs_migration(self.path):
+            from plumbing.run import migration
+
+            return migration.WITH_SAVED_CODE
+        return command
+
     def resume_command(self) -> str:
         return f"python {self.path / 'source' / self.config['trainer']} --out {self.path} --resume"
 

@@ -8,6 +8,19 @@ Nothing that a release wrote is changed, so it can still open the run until we r
 """
 
 from plumbing.run.migration.rebuild import migrate
-from plumbing.run.migration.records import current_config, current_log, current_state, put_back
+from plumbing.run.migration.records import (
+    WITH_SAVED_CODE,
+    current_config,
+    current_log,
+    current_state,
+    put_back,
+)
 
-__all__ = ["current_config", "current_log", "current_state", "migrate", "put_back"]
+__all__ = [
+    "WITH_SAVED_CODE",
+    "current_config",
+    "current_log",
+    "current_state",
+    "migrate",
+    "put_back",
+]

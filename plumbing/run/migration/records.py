@@ -92,8 +92,14 @@ def _cached_version(run: Path, model: str) -> dict[str, dict[str, str]]:
     return {model: {"commit": earlier[max(earlier)]}} if earlier else {}
 
 
+# ---- source/ ----
+# It has no plumbing, so it does not run by itself.
+
+WITH_SAVED_CODE = "give this command to eval.py in a checkout of the commit dca1c2f."
+
+
 def put_back(run: Path, copy: str, name: str) -> str:
-    """The command for a file that is gone. source/ has no plumbing, so it cannot run by itself."""
+    """The command for a file that is gone."""
     return shlex.join(["cp", str(run / "source" / copy), name])
 
 
