@@ -15,6 +15,7 @@ from typing import Any
 __all__ = ["build_prompt", "reward"]
 
 LAYOUT = "countdown"  # how a dataset's rows become problems: plumbing/layouts/countdown.py
+EXAMPLE = {"nums": [9, 8], "target": 17}  # a made-up problem, for the model card
 
 RULES = (
     "Using each of the numbers {nums} exactly once, write an expression that equals {target}. "

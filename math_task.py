@@ -13,6 +13,7 @@ from plumbing.graders.maths import equivalent
 __all__ = ["build_prompt", "reward"]
 
 LAYOUT = "math"  # how a dataset's rows become problems: plumbing/layouts/math.py
+EXAMPLE = {"problem": "What is 2/4 in lowest terms?", "answer": "1/2"}  # for the model card
 
 INSTRUCTION = r"Please reason step by step, and put your final answer within \boxed{}."
 # A box with something in it. "I put it in \boxed{}" and "the \boxed command" only mention one.

@@ -16,6 +16,7 @@ from plumbing.messages import UserError
 __all__ = ["build_prompt", "reward"]
 
 LAYOUT = "wordle"  # how a dataset's rows become problems: plumbing/layouts/wordle.py
+EXAMPLE = {"word": "heart"}  # a made-up problem, for the model card
 
 MAX_TURNS = 6
 GUESS = re.compile(r"<guess>\s*\[([A-Za-z]{5})\]\s*</guess>")

@@ -23,6 +23,7 @@ from launch import ROOT, launch, train
 import nano_grpo as grpo
 from checks.tiny import tiny_model, tiny_tokenizer
 from plumbing import models
+from plumbing.data import load_problems
 
 EXAMPLES = ROOT / "docs/examples"
 
@@ -84,6 +85,14 @@ def test_a_mix_logs_each_tasks_accuracy(tiny, tmp_path):
     start, step = trained(tmp_path / "mix.py", tiny, tmp_path, "--eval-by", "task", "--holdout", 20)
     for task in ("countdown", "math"):
         assert start[f"eval/holdout/task={task}/correct"] == step[f"reward/_{task}_correct"] == 0
+
+
+def test_a_task_that_imports_a_layout_reads_rows_as_the_original_does(tmp_path):
+    (tmp_path / "mine.py").write_text("from math_task import LAYOUT, build_prompt, reward\n")
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "1+1?", "answer": "So #### 2"}))
+    task = grpo.Task(config(task=str(tmp_path / "mine.py")))
+    [problem] = load_problems(str(tmp_path / "rows.jsonl"), task.layout).problems
+    assert task.reward(problem, [r"\boxed{2}"])["correct"] == 1
 
 
 CALL = (
@@ -176,7 +185,8 @@ ASKS, SAYS = {"role": "user", "content": "1"}, {"role": "assistant", "content": 
 def test_a_warm_start_refuses_what_it_would_ignore(
     row, flags, cause, tiny, tmp_path, monkeypatch, capsys
 ):
-    (demos := tmp_path / "demos.jsonl").write_text(json.dumps(row) + "\n")
+    demos = tmp_path / "demos.jsonl"
+    demos.write_text(json.dumps(row) + "\n")
     argv = [demos, "--model", tiny, "--out", tmp_path / "warm", "--steps", 1, *flags]
     with pytest.raises(SystemExit):
         example("sft", monkeypatch).main(list(map(str, argv)))
@@ -227,7 +237,7 @@ def say_a_digit_or_stop():
         return made
 
     grpo.Sampler.params = limited
-    grpo.check_gap = lambda gap: None  # the trainer does not know of the limit
+    grpo.UpdateMetrics.check_gap = lambda log: None  # the trainer does not know of the limit
 
 
 def test_the_game_trains(tiny, tmp_path):

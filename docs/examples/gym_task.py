@@ -14,13 +14,12 @@ SUFFIX = "\nPut your final answer between <answer> and </answer>."
 
 
 def problems():
-    return [
-        {"generator": name, "entry": entry}
-        for name, weight in MIX.items()
-        for entry in reasoning_gym.create_dataset(
-            name, size=round(SIZE * weight / sum(MIX.values())), seed=0
-        )
-    ]
+    rows = []
+    for name, weight in MIX.items():
+        size = round(SIZE * weight / sum(MIX.values()))
+        for entry in reasoning_gym.create_dataset(name, size=size, seed=0):
+            rows.append({"generator": name, "entry": entry})
+    return rows
 
 
 def build_prompt(problem, replies=()):

@@ -34,7 +34,7 @@ def ranking(problem, texts):
 
 
 def reward(problem, replies, episode, group):
-    if len(group) == 1:  # as in an evaluation: there is nothing to rank it against
+    if episode.evaluating or len(group) == 1:  # ranks always average 0.5, so they score nothing
         return {"rank": None}
     shared = group[0].state
     with shared.setdefault("lock", Lock()):  # the first call asks the judge, for the whole group

@@ -16,11 +16,12 @@ ROWS_PER_WEIGHT = 2000
 
 def problems():
     """A long set is cut to its share, and a short one repeats: repeats are weights."""
-    return [
-        {**problem, "task": task}
-        for task, data, weight in MIX
-        for problem in islice(cycle(load_problems(data, task).problems), weight * ROWS_PER_WEIGHT)
-    ]
+    rows = []
+    for task, data, weight in MIX:
+        loaded = load_problems(data, TASKS[task].LAYOUT).problems  # read as that task reads them
+        share = islice(cycle(loaded), weight * ROWS_PER_WEIGHT)
+        rows += [{**problem, "task": task} for problem in share]
+    return rows
 
 
 def build_prompt(problem, replies=()):

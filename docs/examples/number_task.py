@@ -7,9 +7,10 @@ def guess_in(reply):
 
 
 def build_prompt(problem, replies=()):
+    guess = guess_in(replies[-1]) if replies else None
     if not replies:
         text = "Guess my number, from 1 to 20. Reply with one number."
-    elif (guess := guess_in(replies[-1])) == problem["secret"]:
+    elif guess == problem["secret"]:
         return []
     elif guess is None:
         text = "Reply with one number."

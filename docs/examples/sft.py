@@ -18,21 +18,25 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import nano_grpo as grpo
-from plumbing import models, process, settings
+from plumbing import exits, model_types, models, process, settings, tree
 from plumbing.data import load_problems
 from plumbing.messages import UserError, say, shorten
+from plumbing.weights import save_model
 
 
 def demonstration(messages, chat):
     """The tokens that sampling would have given, had the model written these replies."""
-    episode, prompt = grpo.Episode({}, advantage=1.0), []
+    episode = grpo.Episode({}, advantage=1.0)
+    prompt = []
     for message in messages:
         if message["role"] != "assistant":
             prompt.append(message)
             continue
-        tokens, prefill = chat.prompt(prompt, first=not episode.tokens)
-        # A later prompt begins by closing the last reply's turn, which that reply has done.
-        episode.extend(tokens[1:] if tokens[:1] == episode.tokens[-1:] else tokens)
+        if episode.tokens:
+            tokens, prefill = chat.next_prompt(prompt, after=episode.tokens[-1])
+        else:
+            tokens, prefill = chat.prompt(prompt)
+        episode.extend(tokens)
         text = message["content"].removeprefix(prefill)  # such as a template's own "<think>"
         reply = chat.tokenizer.encode(text, add_special_tokens=False)
         reply += chat.stop_tokens or [chat.tokenizer.eos_token_id]
@@ -41,27 +45,38 @@ def demonstration(messages, chat):
     return episode
 
 
+def update(trainer, batch, cfg, lr):
+    """One step down the mean of -logp over the batch's reply tokens. Returns that mean."""
+    tokens = sum(sum(episode.mask) for episode in batch)
+    loss = 0.0
+    for part in tree.micro_batches(batch, cfg.micro_batch_tokens, tree.is_used(trainer.model, cfg)):
+        logp, _ = grpo.token_logprobs(trainer.model, part, cfg, with_entropy=False)
+        trainer.engine.backward(-logp.sum() / tokens, scale_wrt_gas=False)
+        loss -= logp.sum().item() / tokens
+    trainer.engine.optimizer.param_groups[0]["lr"] = lr
+    trainer.engine.step()
+    return loss
+
+
 def train(demos, cfg):
     if Path(cfg.out).exists():
         raise UserError(f"{cfg.out} exists. Give --out a new folder.")
     if cfg.dry_run or cfg.resume or cfg.wandb:
         raise UserError("sft.py has no --dry-run, --resume or --wandb. Leave that out.")
+    model_types.check_type(cfg.model)
     chat = grpo.Chat(models.tokenizer(cfg.model), cfg.thinking)
-    episodes = [demonstration(messages_of(row), chat) for row in load_problems(demos, "").problems]
-    trainer, rng = grpo.Trainer(cfg, process.start()), random.Random(cfg.seed)
+    rows = load_problems(demos, layout=None).problems
+    episodes = [demonstration(messages_of(row), chat) for row in rows]
+
+    trainer = grpo.Trainer(cfg, process.start())
+    tree.compare(trainer.model, grpo.token_logprobs, grpo.Episode, episodes[0].tokens, cfg)
+    rng = random.Random(cfg.seed)
     for step in range(1, cfg.steps + 1):
-        batch, loss = rng.sample(episodes, min(cfg.prompts_per_step, len(episodes))), 0.0
-        tokens = sum(sum(e.mask) for e in batch)
-        shared = models.tree_serves(trainer.model.config)
-        for part in grpo.tree.micro_batches(batch, cfg.micro_batch_tokens, shared):
-            logp, _ = grpo.token_logprobs(trainer.model, part, cfg, with_entropy=False)
-            trainer.engine.backward(-logp.sum() / tokens, scale_wrt_gas=False)
-            loss -= logp.sum().item() / tokens
-        trainer.engine.optimizer.param_groups[0]["lr"] = grpo.learning_rate(step, cfg)
-        trainer.engine.step()
+        batch = rng.sample(episodes, min(cfg.prompts_per_step, len(episodes)))
+        loss = update(trainer, batch, cfg, grpo.learning_rate(step, cfg))
         say(f"Step {step}/{cfg.steps}: loss {loss:.3f}")
-    weights = {name: w.to("cpu", copy=True) for name, w in grpo.plain_weights(trainer.model)}
-    models.save_model(trainer.model, weights, chat.tokenizer, chat.stop_tokens, Path(cfg.out))
+        exits.check_alive(loss)
+    save_model(trainer.model, chat.tokenizer, chat.stop_tokens, Path(cfg.out))
     say(f"Done. The model is in {cfg.out}.")
 
 
@@ -85,7 +100,7 @@ def messages_of(row):
 def main(argv):
     if not argv or argv[0].startswith("-") or {"-h", "--help"} & set(argv):
         sys.exit(__doc__)
-    with process.clean_exit():  # a Config must name a task, though none is used here
+    with exits.clean_exit():  # a Config must name a task, though none is used here
         cfg = settings.parse(grpo.Config, ["--task", __file__, "--data", *argv])
         train(cfg.data, replace(cfg, kl_coef=0.0))
 

@@ -1,14 +1,14 @@
 """What a TRL project gives its GRPOTrainer. Put yours here, unchanged, for trl_task.py."""
 
 import re
+from itertools import product
 
 from datasets import Dataset
 
 train_dataset = Dataset.from_list(
     [
         {"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": a + b}
-        for a in range(2, 12)
-        for b in range(2, 12)
+        for a, b in product(range(2, 12), repeat=2)
     ]
 )
 

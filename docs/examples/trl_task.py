@@ -21,7 +21,8 @@ def build_prompt(problem, replies=()):
 def score(problem, group):
     """Call each function as TRL does, with a list for each argument. A group is the batch."""
     batch = {column: [value] * len(group) for column, value in problem.items()}
-    batch["prompts"], texts = batch.pop("prompt"), [e.replies[-1] for e in group]
+    batch["prompts"] = batch.pop("prompt")
+    texts = [e.replies[-1] for e in group]
     as_messages = [[{"role": "assistant", "content": text}] for text in texts]
     batch["completions"] = texts if isinstance(problem["prompt"], str) else as_messages
     batch["completion_ids"] = [e.tokens[-e.lengths[-1] :] for e in group]
