@@ -245,6 +245,13 @@ def test_problems_come_back_with_their_types(tmp_path):
         problems.unpack(path, lambda name: with_objects()[:2])
 
 
+def test_rows_that_no_saved_queue_could_hold_are_refused_at_the_start(cfg):
+    write({"rows.py": "def problems(): return [{'topic': n, 'f': lambda: 1} for n in 'abc']"})
+    assert folder_for(replace(cfg, data="rows.py")).step == 0
+    with pytest.raises(UserError, match="cannot be pickled"):
+        folder_for(replace(cfg, data="rows.py", steps_per_sample=2))
+
+
 def test_measured_pass_rates_outlast_a_restart_only_if_they_would_be_the_same(cfg):
     def rates(measured, **changes):
         with folder_for(replace(cfg, curriculum="measure", **changes)) as folder:

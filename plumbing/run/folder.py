@@ -83,17 +83,17 @@ class RunFolder(AbstractContextManager["RunFolder"]):
     def read_data(self, task: Task, chat: Chat) -> Data:
         cfg, saved = self._cfg, {}
         if self._resume and self.step:
-            stored = self._resume.stored
-            new_sets = list(cfg.eval_data) != stored.config["eval_data"]
-            refresh = new_sets or cfg.eval_limit != stored.config["eval_limit"]
+            data, refresh = self._resume.data(task, chat), self._resume.reads_eval_sets
             reads = list(cfg.eval_data) if refresh else []
-            data = stored.data(cfg, task, chat, refresh, recheck=bool(self._resume.rules_changed))
-            saved = stored.config
+            saved = self._resume.stored.config
         else:
             refresh, reads = True, [cfg.data, *cfg.eval_data, *cfg.decontaminate]
             data = Data.read(cfg, task, chat)
             if cfg.curriculum not in ("", "measure"):
                 data.follow_curriculum(data.pass_rates(None))  # a bad file is refused now
+        has_queue = cfg.steps_per_sample > 1 or getattr(cfg, "tied", "") == "resample"
+        if cfg.data.endswith(".py") and (has_queue or ranks.count() > 1):
+            problems.check_picklable(data.train, cfg.data)
         self._task, self._chat, self._data = task, chat, data
         self._record = record.Record(cfg, self._script, task.path, saved, reads)
         self._problems = problems.pack(data.train, data.eval_sets, data.dropped) if refresh else b""

@@ -4,6 +4,7 @@ Its config.json may name any file. None inside the folder runs unless the user h
 """
 
 from collections.abc import Collection
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -91,18 +92,22 @@ class StoredRun:
         task: Task,
         chat: Chat,
         refresh_eval: bool = False,
-        recheck: bool = False,
         command: str = "",
     ) -> Data:
         """The problems that the run trained on and held out. `command` is as for `file`."""
 
+        rows_in = cache(python_rows)  # run twice, a file would define each of its classes twice
+
         def rows_of(eval_set: str | None) -> list[Problem]:
-            if eval_set in (None, "holdout") and cfg.data != self.config["data"]:
-                return list(python_rows(Path(cfg.data)))  # the user has given its new place
-            names = [self.config["data"]] if eval_set in (None, "holdout") else self._eval_files()
+            if eval_set not in (None, "holdout"):
+                names = self._eval_files()
+            elif cfg.data == self.config["data"]:
+                names = [cfg.data]
+            else:
+                return rows_in(Path(cfg.data))  # the user has given its new place
             rows: list[Problem] = []
             for name in names:
-                rows += python_rows(self.file(name, command or self.resume_command()))
+                rows += rows_in(self.file(name, command or self.resume_command()))
             return rows
 
         folder = self.path
