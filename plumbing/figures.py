@@ -22,6 +22,8 @@ NOT_DRAWN = (  # in curves.png, which gives any other key of the log a panel
     "clip_frac logprob_gap grad_norm"
 ).split()
 
+Place = tuple[str, str, str]  # of a curve: its panel's title and axis, and its own label
+
 
 class Curve(NamedTuple):
     line: pd.Series  # by step
@@ -88,7 +90,8 @@ def draw(panels: Sequence[Panel], caption: str, kind: str = "png", dpi: int = 22
     with rc_context(fname=STYLE):
         figure = Figure((width, 2.2 * rows + 0.17 * legend_rows + 0.3))
         grid = figure.add_gridspec(rows, columns)
-        axes, by_scale = None, {}
+        axes = None
+        by_scale: dict[str, Any] = {}
         for number, panel in enumerate(panels):
             axes = figure.add_subplot(grid[number], sharex=axes, sharey=by_scale.get(panel.scale))
             if panel.scale:
@@ -115,14 +118,14 @@ def set_title(name: str) -> str:
     return unquote(name.replace("/", ", "))
 
 
-def _places(keys: Sequence[str]) -> dict[str, tuple[str, str, str]]:
-    """For each key that curves.png draws: its panel's title and axis, and its own label."""
+def _places(keys: Sequence[str]) -> dict[str, Place]:
+    """Where curves.png draws each key."""
     places = {"reward": ("Training", "Reward", "reward")}
     for key in keys:
         if key.startswith("reward/") and not key.startswith("reward/_"):
             places[key] = ("Training", "Reward", key.removeprefix("reward/"))
 
-    by_value = {}  # of --eval-by. They go last, since there may be more than a figure holds
+    by_value: dict[str, Place] = {}  # of --eval-by: last, as there may be more than a figure holds
     for key in keys:
         where, _, part = key.removeprefix("eval/").rpartition("/")
         only_logged = part.startswith("_") or part in ("reply_tokens", "truncated_frac")

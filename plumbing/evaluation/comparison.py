@@ -249,7 +249,7 @@ def compare(
     if any(_seed_count(arm) == 1 for arm in by_label.values()):
         legend.append(ONE_SEED)
     page = [*_overview(lines, metrics), *legend, *notes]
-    paper = [*(_paper_table(lines, metric) for metric in metrics), *legend]
+    paper: tables.Page = [*(_paper_table(lines, metric) for metric in metrics), *legend]
     numbers = [_numbers(line) for line in lines]
     protocol = {"choice of runs": {str(run.path.resolve()): run.settings for run in runs}}
     with claim(out, Path("evals", "comparison"), protocol, FILES) as folder:

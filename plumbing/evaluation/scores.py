@@ -1,7 +1,7 @@
 """From an exam's rows to its measures: accuracy, pass@k, means, and gains on the start model."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -11,7 +11,7 @@ from plumbing.evaluation.intervals import Estimate
 
 # A line for each problem. For each measure, it has the `sum` and the `count` over the episodes
 # that have that measure. A task with no accuracy has no measure `solved`.
-Scores = pd.DataFrame
+Scores: TypeAlias = pd.DataFrame
 
 
 def _episodes(row: Mapping[str, Any], samples: int) -> Iterator[dict[str, Any]]:
