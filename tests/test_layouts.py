@@ -164,6 +164,13 @@ def test_a_column_is_numbering_or_question_for_the_whole_file(numbers):
     assert asked(instructed) == ["Compute this.\n\n17-9", "Compute this.\n\n12-4"]
 
 
+@pytest.mark.parametrize(("text", "number"), [("problem", "question"), ("question", "problem")])
+def test_either_column_may_be_the_one_that_numbers(text, number):
+    texts = ["How many sides has a square?", "What is twice two?"]
+    rows = [{text: question, number: n, "answer": 4} for n, question in enumerate(texts, 12)]
+    assert asked(rows) == texts
+
+
 def test_a_short_question_among_worded_ones_stays_the_question():
     texts = ["What is twice 4?", "17-9", "Find half of 16."]
     assert asked([{"problem": t, "prompt": "Be brief.", "answer": "8"} for t in texts]) == texts

@@ -77,8 +77,10 @@ def _first_name(row: Row, names: list[str]) -> str:
 def _question_columns(rows: list[Row]) -> tuple[list[str], list[str]]:
     """The question's columns and, if it is a bare `91`, the one that says `Factor this.`"""
     names = _filled(rows, KNOWN["questions"]) or present(rows, KNOWN["questions"])
-    while len(names) > 1 and _only_numbers_the_rows(rows, names[0], names[1:]):
-        names = names[1:]
+    for name in list(names):
+        others = [other for other in names if other != name]
+        if others and _only_numbers_the_rows(rows, name, others):
+            names = others
     question = _first_columns(rows, names)
     if names[:2] == ["problem", "question"]:  # a story, and what is asked about it
         return list(dict.fromkeys(names[:2] + question)), []
@@ -90,12 +92,12 @@ def _question_columns(rows: list[Row]) -> tuple[list[str], list[str]]:
     return question, others[:1] if 2 * len(bare) > len(texts) else []
 
 
-def _only_numbers_the_rows(rows: list[Row], name: str, later: list[str]) -> bool:
-    """Whether a column reads like `12` or `Problem 3b`, and a later one can do without it."""
+def _only_numbers_the_rows(rows: list[Row], name: str, others: list[str]) -> bool:
+    """Whether a column reads like `12` or `Problem 3b`, and another can do without it."""
     values = _texts(rows, name)
     if 2 * sum(bool(NUMBERING.fullmatch(value)) for value in values) < len(values):
         return False
-    for other in later:
+    for other in others:
         texts = set(_texts([row for row in rows if name in row], other))
         tells_rows_apart = 2 * len(texts) > len(set(values))
         if tells_rows_apart and not all(map(_is_instruction, texts)):
