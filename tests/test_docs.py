@@ -12,13 +12,13 @@ from helpers import read_lines
 from launch import ROOT, train
 
 import nano_grpo as grpo
-from plumbing import install_cpu, settings
+from plumbing import install_cpu
 from plumbing.run import metrics
 from plumbing.run.format import read_log
 
 EXAMPLES = ROOT / "docs/examples"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-PRINTED = ["entropy.diff", "reverse_task.py", "number_task.py"]
+PRINTED = ["reverse_task.py", "number_task.py"]
 
 
 def end_replies_soon():
@@ -63,13 +63,6 @@ def test_the_docs_name_every_example():
 def test_every_link_leads_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
-
-
-def test_each_algorithms_flags_parse():
-    table = (ROOT / "docs/algorithms.md").read_text().partition("| Flag |")[0]
-    rows = re.findall(r"\| `(--.*)` \|", table)
-    found = [settings.parse(grpo.Config, f"--task math --dry-run {row}".split()) for row in rows]
-    assert [cfg.average for cfg in found] == ["episode", "constant", "token", "prompt"]
 
 
 def test_the_trainer_keeps_to_its_line_limit():

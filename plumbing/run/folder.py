@@ -83,7 +83,8 @@ class RunFolder(AbstractContextManager["RunFolder"]):
     def read_data(self, task: Task, chat: Chat) -> Data:
         cfg, saved = self._cfg, {}
         if self._resume and self.step:
-            data, refresh = self._resume.data(task, chat), self._resume.reads_eval_sets
+            refresh, recheck = self._resume.reads_eval_sets, bool(self._resume.rules_changed)
+            data = self._resume.stored.data(cfg, task, chat, refresh, recheck)
             reads = list(cfg.eval_data) if refresh else []
             saved = self._resume.stored.config
         else:
@@ -91,9 +92,10 @@ class RunFolder(AbstractContextManager["RunFolder"]):
             data = Data.read(cfg, task, chat)
             if cfg.curriculum not in ("", "measure"):
                 data.follow_curriculum(data.pass_rates(None))  # a bad file is refused now
-        has_queue = cfg.steps_per_sample > 1 or getattr(cfg, "tied", "") == "resample"
-        if cfg.data.endswith(".py") and (has_queue or ranks.count() > 1):
-            problems.check_picklable(data.train, cfg.data)
+        if ranks.count() > 1:
+            problems.check_picklable([data.train, data.eval_sets])
+        elif cfg.steps_per_sample > 1 or getattr(cfg, "tied", "") == "resample":
+            problems.check_picklable(data.train)
         self._task, self._chat, self._data = task, chat, data
         self._record = record.Record(cfg, self._script, task.path, saved, reads)
         self._problems = problems.pack(data.train, data.eval_sets, data.dropped) if refresh else b""

@@ -38,12 +38,12 @@ def is_json(value: Any) -> bool:
     return type(value) in SCALARS
 
 
-def check_picklable(problems: Sequence[Problem], source: str) -> None:
+def check_picklable(problems: object) -> None:
     try:
         pickle.dumps(problems)
     except Exception as error:
         raise UserError(
-            f"The rows of {source} cannot be pickled ({error}), as they must be to save a queue or "
+            f"The problems cannot be pickled ({error}), as they must be to save a queue or "
             "to pass between ranks. Keep plain values in them, and make that one in the task."
         ) from error
 

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from plumbing import models, ranks
-from plumbing.chat import Chat
-from plumbing.data import Data, fitting, local_files
+from plumbing.data import local_files
 from plumbing.messages import UserError, flag, say
 from plumbing.protocols import Settings
 from plumbing.run import files
 from plumbing.run.format import METRICS, NOT_SETTINGS, checkpoint_path, checkpoints, read_log
 from plumbing.run.stored import StoredRun
-from plumbing.tasks import BUILT_IN, Task
+from plumbing.tasks import BUILT_IN
 
 # The checkpoint, or the order of the problems, depends on these. Others may change on a resume.
 FIXED = (
@@ -68,18 +67,6 @@ class Resume:
         """Are the stored sets no longer those of --eval-data and --eval-limit?"""
         stored = self._saved["eval_data"], self._saved["eval_limit"]
         return stored != (list(self._cfg.eval_data), self._cfg.eval_limit)
-
-    def data(self, task: Task, chat: Chat) -> Data:
-        cfg = self._cfg
-        data = self.stored.data(cfg, task, chat, self.reads_eval_sets)
-        limit = min(cfg.max_prompt_tokens, cfg.max_model_len - 1)
-        for problems in [data.train, *data.eval_sets.values()] if self.rules_changed else []:
-            if len(fitting(problems, task, chat, limit)) < len(problems):
-                raise UserError(
-                    f"Cannot resume {cfg.out}: some of its prompts now have more than {limit} "
-                    "tokens. Raise --max-prompt-tokens and --max-model-len."
-                )
-        return data
 
     def _find_changes(self, defaults: dict[str, Any]) -> list[dict[str, Any]]:
         # A change at this very step trained nothing that was kept, so it is taken back.

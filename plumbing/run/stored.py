@@ -92,6 +92,7 @@ class StoredRun:
         task: Task,
         chat: Chat,
         refresh_eval: bool = False,
+        recheck: bool = False,
         command: str = "",
     ) -> Data:
         """The problems that the run trained on and held out. `command` is as for `file`."""
@@ -117,7 +118,7 @@ class StoredRun:
             folder = migration.migrate(self.path, task.path, task.layout)
             self.config = read_config(self.path)
         train, eval_sets, dropped = problems.unpack(folder / PROBLEMS, rows_of)
-        return Data.stored(cfg, task, chat, train, eval_sets, dropped, refresh_eval)
+        return Data.stored(cfg, task, chat, train, eval_sets, dropped, refresh_eval, recheck)
 
     def _eval_files(self) -> list[str]:
         names = [name.rpartition("=")[2] for name in self.config["eval_data"]]
