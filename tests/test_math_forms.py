@@ -84,8 +84,10 @@ RIGHT = pairs(r"""
     20 (%) | 20\%
     20 (percent) | 20
     3:15 (p.m.) | 3:15 \text{ PM}
-    \text{4:30 p.m.} | 4:30 \text{ p.m.}
-    12 \text{ m} | 12 m
+    5 (°F) | 5 \text{ °F}
+    5 (quarters) | 5
+    5 | \text{£5}
+    5 | USD 5
     18 | 18 eggs
     18 | 18 children
     18 | 18 years old
@@ -154,6 +156,11 @@ WRONG = pairs(r"""
     2 | 2 twelfths
     2 | 2 k
     2 | 2 xy
+    2 | 2 m
+    2 | 2 sec x
+    2 | 2 quarters
+    2 | 2 cubed eggs
+    0 | (A) 0 (B) 5
     2 | 2 x cm
     2 | 2 k dollars
     2 | 2 xy apples

@@ -11,7 +11,7 @@ from functools import partial
 
 from plumbing.graders.maths import choices, units
 from plumbing.graders.maths.parsing import INEQUALITY, has_float, parse
-from plumbing.graders.maths.spelling import plain_text_as_latex, tidy, without_spaces, wording
+from plumbing.graders.maths.spelling import plain_text_as_latex, tidy, without_spaces
 from plumbing.graders.maths.values import equal
 
 # One equation whose left side only names a quantity: |PQ|, \frac{a}{b}, \angle A, f'(2), S_{12}.
@@ -38,8 +38,6 @@ def same_answer(gold: str, answer: str, question: str = "") -> bool:
 
 
 def _same_quantity(gold: str, answer: str, about_percent: bool) -> bool:
-    if wording(gold) and wording(gold) == wording(answer):
-        return True
     gold, answer = _without_name(gold, answer), _without_name(answer, gold)
     gold, gold_unit = units.split_unit(gold)
     answer, answer_unit = units.split_unit(answer)

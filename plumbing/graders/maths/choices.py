@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from plumbing.graders.maths.spelling import tidy, without_text_commands, wording
+from plumbing.graders.maths.spelling import tidy, without_spaces, without_text_commands
 from plumbing.graders.maths.units import split_unit
 
 # (C), C), C. or C: where a word starts. Those of f(a), A.B and A:B are no labels.
@@ -79,7 +79,11 @@ def same_choice(
 
 def _is_option(text: str, letter: str, options: dict[str, str]) -> bool:
     # As written. For "Which equals (x+1)^2?", an equal value would reward the question itself.
-    return letter in options and wording(text) == wording(options[letter])
+    return letter in options and _wording(text) == _wording(options[letter])
+
+
+def _wording(text: str) -> str:
+    return without_spaces(without_text_commands(text).removeprefix(r"\$"))
 
 
 def _is_surely_a_label(label: re.Match[str], rest: str) -> bool:

@@ -16,8 +16,8 @@ from plumbing.graders.maths.values import is_solved, members, reals
 INEQUALITY = r"[<>≤≥≠]|\\(?:[lgn]eq?(?:slant)?|[lg]t|in)(?![a-z])"
 # The parser would skip these or guess at them: 1,2,\ldots and 2 3 and the base of 12_3 + 1.
 AMBIGUOUS = r"dots|\.\.|\d \d|(?<![\w^])\d+_|%|'|\bnot\b"
-# It would take words for factors, so that `never 0` came to 0.
-PROSE = r"(?i)\\text\{\s*[a-z]{2}|(?<![\\a-z])[a-z]{2,} \d"
+# It would take words and labels for factors, so that `never 0` and `0 (B) 5` came to 0.
+PROSE = r"(?i)\\text\{\s*[a-z]{2}|(?<![\\a-z])[a-z]{2,} \d|\d \((?-i:[A-J]|[a-z]{3,})\)"
 
 DECIMAL = r"""(?x) (\d*\.\d*)\\overline\{(\d+)\}
     | \d*\.\d+(?:[eE][-+]?\d+)?

@@ -34,10 +34,5 @@ def without_spaces(text: str) -> str:
     return regex.sub(r"([_^])\{(\w)\}(?!\d)", r"\1\2", text)
 
 
-def wording(text: str) -> str:
-    """What a reader sees, whether it was set as text or as maths."""
-    return without_spaces(without_text_commands(text).removeprefix(r"\$"))
-
-
 def without_text_commands(text: str) -> str:
     return regex.sub(r"\\text\{([^{}]*)\}", r"\1", text)

@@ -6,8 +6,6 @@ import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
-from plumbing.graders.maths.spelling import without_text_commands
-
 TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 MEASURES = dict(TABLE["abbreviations"])
 for spellings in TABLE["measures"]:
@@ -73,7 +71,7 @@ def _split_currency(text: str) -> tuple[str, str]:
 
 def _split_words(text: str) -> tuple[str, list[str], str]:
     for form in (IN_TEXT, IN_BRACKETS, BARE):
-        found = re.fullmatch(form, text if form == IN_TEXT else without_text_commands(text))
+        found = re.fullmatch(form, text)
         if not found or not re.search(r"\d|\\pi", found[1]):
             continue
         value = found[1]
@@ -92,10 +90,12 @@ def _is_unit(form: str, value: str, name: str, words: list[str]) -> bool:
         return True
     if not re.match("[a-z][-/]", name) and not _starts_a_unit(words[0]):  # 2 x cm
         return False
+    if re.search(" [a-z]$", name):  # 2 sec x
+        return False
+    if form == BARE and re.match(TABLE["not_a_bare_unit"], name):
+        return False
     if any(len(word) > 1 and _measure(word) for word in words):
         return True
-    if len(words[-1]) == 1:  # 5 times x
-        return False
     if form == IN_BRACKETS or value == "1":
         return any(map(_is_word, words))
     return any(map(_is_plural, words))
