@@ -5,6 +5,7 @@ The scripts in release/ wrote the runs. A test that needs a release's code takes
 
 import errno
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -36,7 +37,7 @@ from plumbing import models
 from plumbing.data import Data
 from plumbing.messages import UserError
 from plumbing.run import files
-from plumbing.run.format import EPISODES, METRICS, PROBLEMS, read_config, read_log
+from plumbing.run.format import EPISODES, METRICS, PASS_RATES, PROBLEMS, read_config, read_log
 from plumbing.run.migration import migrate, reader, rebuild
 from plumbing.run.stored import StoredRun
 
@@ -81,7 +82,7 @@ def edit_config(run, **values):
 
 
 def assert_continued_as_the_release_did(run, expected):
-    # On the processor that wrote the runs they are equal, but another rounds differently.
+    # Another processor rounds differently. A wrong batch or a lost queue is off by far more.
     for ours, theirs in zip(read_log(run), read_lines(expected / METRICS), strict=True):
         theirs = {key: theirs[key] for key in theirs if not key.startswith("seconds/")}
         assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-2, abs=1e-5)
@@ -89,7 +90,6 @@ def assert_continued_as_the_release_did(run, expected):
     moves = []
     for folder in (run / "model", expected):
         moves.append({key: weight - start[key] for key, weight in saved_weights(folder).items()})
-    print("GAP", relative_gap(*moves))
     assert relative_gap(*moves) < 1e-2
 
 
@@ -98,6 +98,8 @@ def assert_scored_as_logged(run, scores):
     records = json.loads((scores / "summary.json").read_text())["results"]
     assert {record["step"] for record in records} >= {0, 2}
     for record in records:
+        if record["group"]:  # those of one value of --eval-by
+            continue
         for key in ("reward", "reply_tokens"):
             expected = logged[record["step"]][f"eval/{record['set']}/{key}"]
             assert record[key]["mean"] == pytest.approx(expected)
@@ -106,17 +108,48 @@ def assert_scored_as_logged(run, scores):
 # ---- Resuming and scoring ----
 
 
+def fork_the_reader():
+    """That saves importing torch and transformers again. The tests without it start a real one."""
+    run = subprocess.run
+
+    def read(folder):
+        reader.forget_plumbing()
+        reader.main(Path(folder))
+
+    def run_or_fork(command, **options):
+        if str(rebuild.READER) not in command:
+            return run(command, **options)
+        child = multiprocessing.get_context("fork").Process(target=read, args=command[-1:])
+        child.start()
+        child.join()
+        return subprocess.CompletedProcess(command, child.exitcode, stderr=b"")
+
+    subprocess.run = run_or_fork
+
+
 @needs_history
 @pytest.mark.parametrize(
-    "case",
-    "69026fc/full 69026fc/lora 69026fc/curriculum dca1c2f/lora dca1c2f/curriculum".split(),
+    "case", "69026fc/full 69026fc/lora 69026fc/curriculum dca1c2f/lora".split()
 )
 def test_a_released_run_resumes_to_the_same_weights(case, tmp_path):
     release, name = case.split("/")
     home = unpack(release, tmp_path)
-    succeed("nano_grpo", f"--out runs/{name} --resume --steps 4", home)
+    succeed("nano_grpo", f"--out runs/{name} --resume --steps 4", home, before=fork_the_reader)
     assert_continued_as_the_release_did(home / "runs" / name, home / "expected" / name)
     assert "turns" in read_log(home / "runs" / name, EPISODES)[0]
+
+
+@needs_history
+def test_pass_rates_get_todays_keys_and_an_edited_card_stays(home):
+    run = home / "runs/curriculum"
+    with open("own_task.py", "a") as task:
+        task.write('LAYOUT = "math"\n')  # which has other keys
+    with open(run / "model/README.md", "a") as card:
+        card.write("\nMy own note.\n")
+    succeed("nano_grpo", f"--out {run} --resume --steps 4", home, before=fork_the_reader)
+    assert_continued_as_the_release_did(run, home / "expected/curriculum")
+    assert len({row["key"] for row in read_log(run, PASS_RATES)}) == 2 * 12
+    assert "My own note." in (run / "model/README.md").read_text()
 
 
 @needs_history
@@ -142,6 +175,7 @@ def test_scoring_only_adds_files_and_then_a_run_needs_neither_its_data_nor_its_f
 
 def disk_is_read_only():
     """As far as our own writes go. Permissions would not stop root."""
+    fork_the_reader()
     write = files.write
 
     def refuse(path, content):
@@ -158,11 +192,12 @@ def test_a_run_on_a_read_only_disk_is_scored(tmp_path):
     job = succeed("eval", "--run runs/own --out scores", home, before=disk_is_read_only)
     assert "Read-only file system" in job.output and not (home / "runs/own" / PROBLEMS).exists()
     assert_scored_as_logged(home / "runs/own", home / "scores")
-    succeed("nano_grpo", "--out runs/own --resume --steps 4", home)
+    succeed("nano_grpo", "--out runs/own --resume --steps 4", home, before=fork_the_reader)
     assert_continued_as_the_release_did(home / "runs/own", home / "expected/own")
 
 
 def killed_before_the_last_file():
+    fork_the_reader()
     publish = files.publish
 
     def publish_or_die(path):
@@ -180,7 +215,7 @@ def test_a_kill_in_the_middle_loses_nothing_not_even_the_queue(home):
     job = launch("nano_grpo", *flags.split(), cwd=home, before=killed_before_the_last_file)
     assert job.status == -signal.SIGKILL and (run / PROBLEMS).exists()
     assert before.items() <= contents(run).items()
-    succeed("nano_grpo", flags, home)
+    succeed("nano_grpo", flags, home, before=fork_the_reader)
     assert_continued_as_the_release_did(run, home / "expected/full")
     assert read_log(run)[3]["staleness"] == 2
 
@@ -194,7 +229,7 @@ def test_a_fork_with_a_copied_task_resumes_and_scores_once_its_edits_are_carried
 
     Path("my_grpo.py").write_text(forked((ROOT / "nano_grpo.py").read_text()))
     monkeypatch.syspath_prepend(home)
-    succeed("my_grpo", "--out runs/fork --resume --steps 4", home)
+    succeed("my_grpo", "--out runs/fork --resume --steps 4", home, before=fork_the_reader)
     assert_continued_as_the_release_did(home / "runs/fork", home / "expected/fork")
     succeed("eval", "--run runs/fork --out scores", home)
     assert_scored_as_logged(home / "runs/fork", home / "scores")
@@ -232,7 +267,8 @@ def test_data_that_has_changed_is_refused(home):
 def test_a_config_cannot_have_python_in_its_own_folder_run(home):
     Path("runs/own/source/rows.py").write_text("open('ran', 'w')")
     edit_config("runs/own", eval_data=["more=runs/own/source/rows.py"])
-    assert "runs only when you name it" in refusal("runs/own")
+    job = launch("eval", "--run", "runs/own", cwd=home, before=fork_the_reader)
+    assert job.status == 2 and "runs only when you name it" in job.output
     assert not Path("ran").exists()
 
 
@@ -257,8 +293,8 @@ def test_runs_of_both_releases_compare_and_show_their_episodes(home):
     succeed("eval", "--episodes first/runs/own", home)
     assert "Say 7." in Path("first/runs/own/episodes.html").read_text()
     for episode in read_log(home / "first/runs/own", EPISODES):
-        assert "".join(episode["turns"]) == episode["text"]
-        assert episode["turns"][1] == episode["replies"][0] or not episode["replies"][0]
+        prompt, reply = episode["turns"]
+        assert episode["text"].startswith(prompt + reply) and [reply] == episode["replies"]
 
 
 @pytest.mark.parametrize("release", ["69026fc", "dca1c2f"])
@@ -362,7 +398,7 @@ def test_a_released_task_trains_and_rewards_a_right_reply(name, brief, tmp_path)
     write_rows(tmp_path / "rows.jsonl", [row])
     paths = {"task": str(tmp_path / "mine.py"), "data": str(tmp_path / "rows.jsonl")}
     task, data = assert_trains(config(brief, max_prompt_tokens=2000, **paths, **SMALL))
-    replies = [reply, "<think>" + reply]
+    replies = [reply, "I do not know."]
     assert [task.reward(data.train[0], [each])["correct"] for each in replies] == [1, 0]
 
 

@@ -97,6 +97,12 @@ def write(folder: Path, data: Any, rates: list[float | None], layout: str | None
         (folder / MIGRATED / PASS_RATES).write_text("".join(lines))
 
 
+def forget_plumbing() -> None:
+    for name in list(sys.modules):
+        if name.partition(".")[0] == "plumbing":
+            del sys.modules[name]
+
+
 def main(folder: Path) -> None:
     request = json.loads((folder / "request.json").read_text())
     sys.path[:0] = [request["release"], str(ROOT)]  # a task may import a user's file from ours
@@ -108,9 +114,7 @@ def main(folder: Path) -> None:
         fail(error)
 
     sys.path.remove(request["release"])
-    for name in list(sys.modules):
-        if name.partition(".")[0] == "plumbing":
-            del sys.modules[name]
+    forget_plumbing()
     write(folder, data, rates, request["layout"])
 
 

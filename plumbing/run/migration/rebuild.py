@@ -26,6 +26,15 @@ RELEASE = "dca1c2f2315af88f98a05d205fd11ce229e3d49f"  # it reads the problems of
 READER = Path(__file__).with_name("reader.py")
 # The last one says that the others are whole. So a kill leaves a run that is migrated again.
 ADDED = (PROBLEMS, f"{MIGRATED}/{PASS_RATES}", f"{MIGRATED}/findings.json")
+# dca1c2f's model card: these headings, each over indented lines.
+CARD = re.compile(
+    rb"---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: \[grpo\]\n"
+    rb"(base_model: .*\n)?---\n# Trained with nano-grpo\n"
+    rb"\n## Results on problems that training never saw\n(    .*\n|\s)*+"
+    rb"## How to prompt it: .*\n(    .*\n|\s)*+"
+    rb"## How to load it and run that prompt\n(    .*\n|\s)*+"
+    rb"## Settings\n\n(    .*\n)*?    steps = (?P<step>\d+)\n(    .*\n)*"
+)
 
 
 def migrate(run: Path, task_file: Path, layout: str | None) -> Path:
@@ -146,9 +155,9 @@ def _record(run: Path, config: dict[str, Any], task_file: Path) -> dict[str, Any
 
 
 def _keep_card(run: Path) -> None:
-    """Copy the model's card to its checkpoint, so that a resume knows that it may replace it."""
+    """Copy an unedited card to its checkpoint, so that a resume knows that it may replace it."""
     card = run / "model/README.md"
     content = card.read_bytes() if card.exists() else b""
-    steps = re.search(rb"^    steps = (\d+)$", content, re.MULTILINE)
-    if steps and checkpoint_path(run, int(steps[1])).is_dir():
-        files.write(checkpoint_path(run, int(steps[1])) / card.name, content)
+    unedited = CARD.fullmatch(content)
+    if unedited and checkpoint_path(run, int(unedited["step"])).is_dir():
+        files.write(checkpoint_path(run, int(unedited["step"])) / card.name, content)
