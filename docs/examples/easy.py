@@ -1,10 +1,9 @@
 """Write problems that a 135M model can learn in minutes, and demonstrations for its warm start.
 
-    python docs/examples/easy.py TASK FOLDER      # math, code, wordle or countdown
+    python docs/examples/easy.py TASK FOLDER      # math, code, wordle, wordle-short or countdown
 
-FOLDER gets problems.jsonl and demos.jsonl, which share no problem. For math, code and Wordle, a
-demonstration shows only a reply's form: its operator or its guess is random. docs/learning.md and
-docs/multiplication.md have the commands and the results.
+FOLDER gets problems.jsonl and demos.jsonl. For math, code and Wordle, a demonstration shows only a
+reply's form: its operator or its guess is random. docs/learning.md has the commands and results.
 """
 
 import json
@@ -16,7 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from plumbing.data.puzzles import OPERATIONS, easy_puzzles
+from plumbing.graders.puzzles import OPERATIONS, easy_puzzles
 from plumbing.graders.words import secrets
 
 rng = random.Random(0)
@@ -69,6 +68,17 @@ def wordle():
     return [{"word": word} for word in words if word not in others], demos
 
 
+def wordle_short():
+    """Twelve secrets. A demonstration opens with the first, and then guesses another at random."""
+    words, demos = rng.sample(secrets(), 12), []
+    opener, *others = words
+    for word, second in product(words, others):
+        guesses = [opener] if word == opener else [opener, second]
+        replies = [f"<guess>[{guess.upper()}]</guess>" for guess in guesses]
+        demos.append(({"word": word, "max_turns": 2}, replies))
+    return [{"word": word} for word in words], demos
+
+
 def countdown():
     """The CPU recipe's puzzles. Half the demonstrations that should multiply add instead."""
     problems = [p | {"operator": "+-*"[n % 3]} for n, p in enumerate(easy_puzzles())]
@@ -91,12 +101,17 @@ def chat(task, problem, replies):
     return {"messages": messages}
 
 
-if __name__ == "__main__":
-    tasks = {make.__name__: make for make in (math, code, wordle, countdown)}
-    if len(sys.argv) != 3 or sys.argv[1] not in tasks:
-        sys.exit(__doc__)
-    task, folder = sys.argv[1], Path(sys.argv[2])
-    problems, demos = tasks[task]()
+def write(folder, problems, demos):
     folder.mkdir(parents=True, exist_ok=True)
-    for name, rows in {"problems": problems, "demos": [chat(task, *d) for d in demos]}.items():
+    for name, rows in {"problems": problems, "demos": demos}.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+if __name__ == "__main__":
+    sets = {make.__name__: make for make in (math, code, wordle, countdown)}
+    sets["wordle-short"] = wordle_short
+    if len(sys.argv) != 3 or sys.argv[1] not in sets:
+        sys.exit(__doc__)
+    problems, demos = sets[sys.argv[1]]()
+    task = sys.argv[1].removesuffix("-short")
+    write(Path(sys.argv[2]), problems, [chat(task, *demo) for demo in demos])
