@@ -57,7 +57,7 @@ def advantages_of(fork, group, **flags):
     return [e.advantage for e in group]
 
 
-def batch_gradients(fork, **flags):
+def batch_gradients(fork, on_policy=False, **flags):
     """From the rewards of TRL's batch to the gradients at its logp and entropy. -> (2, E, T)."""
     flags = {"kl_coef": 0.0, "scale_advantages": False, "max_tokens": trl.MAX_TOKENS} | flags
     cfg, size = fork.Config(**flags), trl.GROUP_SIZE
@@ -68,6 +68,8 @@ def batch_gradients(fork, **flags):
     fork.assign_weights(groups, cfg)
 
     given = trl.batch()
+    if on_policy:
+        given["old"] = given["sampled"] = given["logp"].clone()
     inputs = [given["logp"].requires_grad_(), given["entropy"].requires_grad_()]
     advantages = torch.tensor([[e.advantage] for e in episodes])
     weights = fork.padded([[e.weight] * e.lengths[0] for e in episodes], "cpu")
@@ -109,6 +111,11 @@ def test_scaled_advantages_are_trls_but_for_the_kind_of_deviation():
     torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-7)
 
 
+def test_leave_one_out_is_trls_rloo_on_policy(forked):
+    ours = batch_gradients(forked("leave-one-out"), on_policy=True, average="constant")
+    torch.testing.assert_close(ours * trl.MAX_TOKENS, trls("rloo"))
+
+
 # ---- Against the papers ----
 
 
@@ -148,7 +155,8 @@ def test_a_k_that_could_never_give_a_gradient_is_refused(forked):
 
 
 @pytest.mark.parametrize(
-    ("name", "flags"), [("maxrl", {"maxrl": 1}), ("pass-at-k", {"pass_k": 2}), ("gdpo", {"gdpo": 1})]
+    ("name", "flags"),
+    [("maxrl", {"maxrl": 1}), ("pass-at-k", {"pass_k": 2}), ("gdpo", {"gdpo": 1})],
 )
 def test_a_masked_episode_takes_no_part_and_a_tie_stays_a_tie(forked, name, flags):
     fork, flags = forked(name), flags | {"mask_truncated": True}
@@ -184,11 +192,6 @@ def test_dppo_masks_by_the_change_in_probability_from_the_samplers(forked):
     assert len(cases) == 8
     ours = batch_gradients(forked("dppo"), loss="dppo", sampler_cap=10.0)
     torch.testing.assert_close(ours[0], expected)
-
-
-def test_leave_one_out_compares_each_episode_with_the_others(forked):
-    group = [scored(correct=right) for right in (1, 0, 0)]
-    assert advantages_of(forked("leave-one-out"), group, scale_advantages=False) == [1, -0.5, -0.5]
 
 
 def test_a_per_turn_advantage_credits_each_turn_with_what_was_still_to_come(forked):
@@ -266,8 +269,8 @@ def test_the_printed_diffs_are_the_files():
 
 
 def test_the_flags_of_each_variant_in_the_table_parse(forked):
-    table = (ROOT / "docs/algorithms.md").read_text().partition("\n## ")[0]
-    rows = re.findall(r"(?m)^\|.*?\| (?:\[.*?\]\(examples/(.*?)\.diff\) )?`(--.*?)` \|", table)
+    page = (ROOT / "docs/algorithms.md").read_text()
+    rows = re.findall(r"(?m)^\|[^|]*\| (?:\[\S*\(examples/(\S*)\.diff\) )?`(--.*?)` \|", page)
     assert {name for name, _ in rows} == {"", *DIFFS} - {"early-stop", "keep-best"}
     for name, flags in rows:
         fork = forked(name) if name else grpo

@@ -1,4 +1,4 @@
-"""Record the gradients that TRL's GRPOTrainer gives on one batch, for test_variants.py.
+"""Record the gradients that TRL's trainers give on one batch, for test_variants.py.
 
     pip install trl==1.20.0 && PYTHONPATH=. python tests/trl_gradients.py
 
@@ -46,40 +46,59 @@ def reward_function(values):
     return lambda **_: values
 
 
-def gradients(model, folder, settings):
+def prepared(kind, model, **settings):
+    """TRL's GRPO or RLOO trainer, its inputs, and the batch that stands in for its model."""
+    import trl
     from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
 
-    config = GRPOConfig(
-        output_dir=folder,
+    config = getattr(trl, f"{kind}Config")(
+        output_dir=f"{model}-out",
         use_cpu=True,
         bf16=False,
         report_to="none",
         per_device_train_batch_size=len(LENGTHS),
         num_generations=GROUP_SIZE,
         max_completion_length=MAX_TOKENS,
-        use_bias_correction_kl=False,
-        vllm_importance_sampling_mode="token_truncate",
         **settings,
     )
     rows = [{"prompt": "?"} for _ in LENGTHS]
     rewards = [reward_function(values) for values in PARTS.values()]
-    trainer = GRPOTrainer(model, rewards, config, train_dataset=Dataset.from_list(rows))
+    trainer_class = getattr(trl, f"{kind}Trainer")
+    trainer = trainer_class(model, rewards, config, train_dataset=Dataset.from_list(rows))
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
-    trainer._generate_single_turn = lambda *_, **__: ([[9] * n for n in LENGTHS], None, None)
+    replies = [[9] * length for length in LENGTHS]
+    generated = (replies, None, None) if kind == "GRPO" else replies
+    trainer._generate_single_turn = lambda *_, **__: generated
     inputs = trainer._generate_and_score_completions(rows)
 
     given = batch()
-    logp, entropy = given["logp"].requires_grad_(), given["entropy"].requires_grad_()
-    trainer._get_per_token_logps_and_entropies = lambda *_, **__: (logp, entropy, None)
+    outputs = given["logp"].requires_grad_(), given["entropy"].requires_grad_(), None
+    trainer._get_per_token_logps_and_entropies = lambda *_, **__: outputs
+    return trainer, inputs, given
+
+
+def gradients(trainer, inputs, given):
+    loss = trainer._compute_loss(trainer.model, inputs)
+    found = torch.autograd.grad(loss, [given["logp"], given["entropy"]], materialize_grads=True)
+    return [round(value, 8) for value in torch.stack(found).flatten().tolist()]
+
+
+def grpo_gradients(model, settings):
+    ours = {"use_bias_correction_kl": False, "vllm_importance_sampling_mode": "token_truncate"}
+    trainer, inputs, given = prepared("GRPO", model, **ours, **settings)
     trainer.use_vllm = True  # so that the loss corrects for the sampler
     inputs["old_per_token_logps"] = given["old"]
     inputs["sampling_per_token_logps"] = given["sampled"]
     inputs["ref_per_token_logps"] = given["ref"]
-    loss = trainer._compute_loss(trainer.model, inputs)
-    found = torch.autograd.grad(loss, [logp, entropy], materialize_grads=True)
-    return [round(value, 8) for value in torch.stack(found).flatten().tolist()]
+    return gradients(trainer, inputs, given)
+
+
+def rloo_gradients(model):
+    """On-policy only: off-policy, TRL's RLOO has one ratio for a whole episode."""
+    trainer, inputs, given = prepared("RLOO", model, beta=0.0)
+    inputs["old_logps"] = (given["logp"].detach() * inputs["completion_mask"]).sum(dim=1)
+    return gradients(trainer, inputs, given)
 
 
 if __name__ == "__main__":
@@ -87,6 +106,7 @@ if __name__ == "__main__":
 
     with tempfile.TemporaryDirectory() as scratch:
         tiny = tiny_model(Path(scratch, "tiny"))
-        record = {name: gradients(tiny, scratch, each) for name, each in SETTINGS.items()}
+        record = {name: grpo_gradients(tiny, each) for name, each in SETTINGS.items()}
+        record["rloo"] = rloo_gradients(tiny)
     lines = [f"{json.dumps(name)}: {json.dumps(values)}" for name, values in record.items()]
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
