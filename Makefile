@@ -33,10 +33,8 @@ rehearse: $(READY)
 
 bench: $(READY)
 	.venv/bin/pip install -q trl==1.20.0
-	.venv/bin/python -m benchmarks.passes
-	.venv/bin/python -m benchmarks.overheads
+	.venv/bin/python -m benchmarks.cost
 	.venv/bin/python -m benchmarks.training $(ARGS)
-	.venv/bin/python -m benchmarks.sampling $(ARGS)
 	.venv/bin/python -m benchmarks.step $(ARGS)
 
 gpu-check: $(READY)

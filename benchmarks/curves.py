@@ -12,9 +12,10 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from plumbing import process, run_folder
+from plumbing import exits
 from plumbing.figures import STYLE
 from plumbing.messages import UserError, choices, flag
+from plumbing.run.format import read_config, read_log
 
 COSTS = {"steps": "Training steps", "episodes": "Episodes", "passes": "Decoding passes"}
 ARM = ("task", "group_size", "steps_per_sample", "tied")  # the settings that name a line
@@ -22,14 +23,19 @@ ARM = ("task", "group_size", "steps_per_sample", "tied")  # the settings that na
 
 def evaluations(runs: list[Path], keys: list[str]) -> pd.DataFrame:
     """A row for each evaluation of each run, with what the steps before it cost."""
-    configs = [run_folder.read_config(run) for run in runs]
-    differ = [name for name in ARM if len({config.get(name) for config in configs}) > 1]
+    configs = [read_config(run) for run in runs]
+    differ = []
+    for name in ARM:
+        values = {config.get(name) for config in configs}
+        if len(values) > 1:
+            differ.append(name)
     tables = []
     for run, config in zip(runs, configs):
-        rows = pd.DataFrame(run_folder.read_metrics(run))
+        rows = pd.DataFrame(read_log(run))
         logged = [key.removeprefix("eval/holdout/") for key in rows if "eval/holdout/" in key]
-        if missing := [key for key in keys if key not in logged]:
-            raise UserError(f"{run} logged no held-out {missing[0]}. {choices(missing[0], logged)}")
+        for key in keys:
+            if key not in logged:
+                raise UserError(f"{run} logged no held-out {key}. {choices(key, logged)}")
         if "decode_passes" not in rows:
             raise UserError(f"{run} logged no decode_passes: it has no step, or is too old.")
         columns = {
@@ -58,7 +64,8 @@ def draw(table: pd.DataFrame, costs: list[str], keys: list[str], image: Path) ->
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     figure.supylabel("On held-out problems", fontsize="medium")
     lines, labels = axes.get_legend_handles_labels()
-    across = 100 // (max(map(len, labels), default=0) + 8) or 1
+    longest = max(map(len, labels), default=0)
+    across = max(1, 100 // (longest + 8))  # as many labels as fit in a line
     figure.legend(lines, labels, loc="outside upper center", ncols=across)
     figure.savefig(image, dpi=150)
 
@@ -70,7 +77,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--x", nargs="+", choices=COSTS, default=["steps"])
     parser.add_argument("--y", nargs="+", default=["correct"], help="keys after eval/holdout/")
     args = parser.parse_args(argv)
-    with process.clean_exit():
+    with exits.clean_exit():
         table = evaluations(args.runs, args.y)
     print(table.round(3).to_string(index=False))
     with rc_context(fname=STYLE):

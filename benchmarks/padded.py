@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import nano_grpo as grpo
+from plumbing.run.metrics import flatten
 
 EPISODES_PER_MICRO_BATCH = 4
 
@@ -21,7 +22,7 @@ def _logprobs(model: Any, tokens: Tensor, attention: Tensor) -> Tensor:
 
 
 def padded_update(trainer: grpo.Trainer, groups: Sequence[grpo.Group], cfg: grpo.Config) -> None:
-    episodes, device = [e for group in groups for e in group], trainer.model.device
+    episodes, device = flatten(groups), trainer.model.device
     tokens = grpo.padded([e.tokens for e in episodes], device, int)
     attention = grpo.padded([[1] * len(e.tokens) for e in episodes], device, int)
     chosen = grpo.padded([e.mask for e in episodes], device)[:, 1:]

@@ -1,71 +1,59 @@
-"""The whole first step of `countdown-cpu`, repeated, beside TRL's."""
+"""The first step of `countdown-cpu`, repeated, beside TRL's: sampling, grading and training."""
 
-import tempfile
 from functools import partial
 from importlib import util
-from pathlib import Path
-from statistics import median
 from typing import Any
-from unittest.mock import patch
 
 import tyro
 
 import nano_grpo as grpo
 from benchmarks import measure
-from benchmarks.sampling import start
-from plumbing import process, report
-from plumbing.report import draw_curves
+from plumbing import models, process, settings
 
 
-def trl_step(sampler: grpo.Sampler, problems: list[grpo.Problem], cfg: Any) -> Any:
+def our_step(sampler: grpo.Sampler, trainer: grpo.Trainer, problems: Any, cfg: grpo.Config) -> None:
+    groups = sampler.sample(problems, cfg, "step 1")
+    grpo.assign_advantages(groups, cfg)
+    grpo.assign_weights(groups, cfg)
+    sampler.engine.sleep()
+    trainer.update(groups, cfg, lr=0.0)
+    grpo.sync(trainer.model, sampler.llm)
+
+
+def trl_step(task: grpo.Task, chat: grpo.Chat, problems: Any, cfg: grpo.Config) -> Any:
     from benchmarks.trl_side import TrlSide
 
     def reward(completions: list[str], number: list[int], **_: Any) -> list[float]:
-        pairs = zip(number, completions)
-        return [sum(sampler.task.reward(problems[n], ["<think>" + c]).values()) for n, c in pairs]
+        rewards = []
+        for n, completion in zip(number, completions):
+            parts = task.reward(problems[n], ["<think>" + completion])
+            rewards.append(sum(parts.values()))
+        return rewards
 
-    messages = [sampler.task.build_prompt(problem, []) for problem in problems]
-    prompts = [sampler.chat.tokenizer.decode(sampler.chat.encode(each)) for each in messages]
+    prompts = []
+    for problem in problems:
+        tokens = chat.encode(task.build_prompt(problem, []))
+        prompts.append(chat.tokenizer.decode(tokens))
     return TrlSide(cfg, prompts, reward, micro=4).step
-
-
-def whole_step(sampler: grpo.Sampler, data: grpo.Data, cfg: Any, repeats: int) -> None:
-    trainer, folder = (
-        grpo.Trainer(cfg, process.start()),
-        grpo.RunFolder(cfg, "", [Path(grpo.__file__)]),
-    )
-    folder.open()
-    log = grpo.Report(cfg, folder, sampler.chat.tokenizer.decode)
-    rests: list[float] = []
-
-    def ours() -> float:
-        groups: list[grpo.Group] = []
-        metrics: dict[str, float] = {}
-        sampling = measure.timed(lambda: groups.extend(sampler.sample(data.draw(1), cfg, "step 1")))
-        rest = measure.timed(partial(grpo.compare, groups, cfg))
-        rest += measure.timed(partial(sampler.llm.sleep, level=2))
-        training = measure.timed(lambda: metrics.update(trainer.update(groups, cfg, 0.0)))
-        rest += measure.timed(partial(grpo.sync, trainer.model, sampler.llm))
-        with patch.object(report, "say"), patch.object(report, "REDRAW_SECONDS", float("inf")):
-            rest += measure.timed(partial(log.log, len(rests) + 1, metrics, groups))
-        drawing = measure.timed(partial(draw_curves, folder.path))
-        rest += drawing * min(1, (sampling + training) / report.REDRAW_SECONDS)
-        rests.append(rest / (sampling + training + rest))
-        return sampling + training + rest
-
-    sides = {"nano-grpo": ours}
-    if util.find_spec("trl"):
-        sides["TRL"] = trl_step(sampler, data.draw(1), cfg)
-    print("\nThe whole step. TRL samples with transformers here, not with vLLM", flush=True)
-    notes = {name: f"peak {measure.peak_gib(side):.1f} GiB" for name, side in sides.items()}
-    measure.show(measure.alternate(sides, repeats), notes)
-    print(f"  All but sampling and training: {median(rests[1:]):.1%} of our step.")
 
 
 def main(repeats: int = 3, flags: tuple[str, ...] = ()) -> None:
     """`flags` go to the trainer, each as --name=value."""
-    with tempfile.TemporaryDirectory() as out:
-        whole_step(*start(("--out", out, *flags)), repeats)
+    cfg = settings.parse(grpo.Config, ["--recipe", "countdown-cpu", *flags])
+    task, chat = grpo.Task(cfg), grpo.Chat(models.tokenizer(cfg.model))
+    problems = grpo.Data.read(cfg, task, chat).draw(1, 1)
+    device = process.start()
+    sampler = grpo.Sampler(task, chat, grpo.vllm_settings(cfg, device))
+    trainer = grpo.Trainer(cfg, device)
+
+    ours = partial(our_step, sampler, trainer, problems, cfg)
+    sides = {"nano-grpo": partial(measure.timed, ours)}
+    if util.find_spec("trl"):
+        sides["TRL"] = trl_step(task, chat, problems, cfg)
+    print(measure.hardware())
+    print("\nThe whole step. TRL samples with transformers here, not with vLLM", flush=True)
+    notes = {name: f"peak {measure.peak_gib(side):.1f} GiB" for name, side in sides.items()}
+    measure.show(measure.alternate(sides, repeats), notes)
 
 
 if __name__ == "__main__":

@@ -6,9 +6,8 @@ A GPU also times the tree's one attention call against its loop, and checks the 
 """
 
 import inspect
-import statistics
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib import util
@@ -19,13 +18,12 @@ import torch
 import tyro
 
 import nano_grpo as grpo
-from benchmarks import breakdown, measure
+from benchmarks import measure
 from benchmarks.episodes import SHAPES, Shape, synthetic_groups
 from benchmarks.padded import padded_update
-from checks.tiny import QWEN_3B
+from checks.shapes import QWEN_3B
 from plumbing import memory, process, tree
 
-H100_PEAK = 989e12  # NVIDIA's figure for dense bfloat16 on the SXM card
 EVERY = 97  # gradients are compared on one element in so many
 
 
@@ -33,7 +31,7 @@ def random_3b(folder: str, device: torch.device) -> str:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     with device:
-        config = AutoConfig.for_model("qwen2", **QWEN_3B)
+        config = AutoConfig.for_model(**QWEN_3B)
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     return folder
 
@@ -52,24 +50,14 @@ def within_estimate(peak_gib: float, cfg: grpo.Config) -> bool:
     return peak_gib <= 1.1 * estimate
 
 
-def useful_flops(model: Any, groups: Sequence[grpo.Group], cfg: grpo.Config) -> float:
-    """The products that the update needs: no padding, repeats, tied groups or recomputation."""
-    live = [e for group in groups if cfg.kl_coef or any(e.advantage for e in group) for e in group]
-    (_, positions, _), *_ = tree.prefix_tree(sorted(e.tokens for e in live))
-    layers = model.get_decoder().layers
-    body = sum(weight.numel() for weight in layers.parameters()) * len(positions)
-    head = model.get_output_embeddings().weight.numel() * sum(sum(e.mask) for e in live)
-    attention = 2 * len(layers) * layers[0].self_attn.q_proj.out_features * int(positions.sum())
-    return 2 * (body + head + attention) * (4 if cfg.kl_coef else 3)
-
-
 @torch.no_grad()
 def prepare(trainer: grpo.Trainer, shape: Shape, count: int, cfg: grpo.Config) -> list[grpo.Group]:
     groups = synthetic_groups(shape, count, trainer.model.config.vocab_size)
     for group in groups:
         for e, logp in zip(group, grpo.token_logprobs(trainer.model, group, cfg)[0]):
             e.logprobs = logp[: len(e.tokens)].tolist()
-    grpo.compare(groups, cfg)
+    grpo.assign_advantages(groups, cfg)
+    grpo.assign_weights(groups, cfg)
     return groups
 
 
@@ -82,8 +70,8 @@ def unsettle(reference: Any) -> None:
 
 def compare_sides(
     trainer: grpo.Trainer, groups: list[grpo.Group], cfg: grpo.Config, with_trl: bool, repeats: int
-) -> tuple[float, float]:
-    """Check that the sides agree, then time them. Returns our seconds and the products' rate."""
+) -> None:
+    """Check that the sides agree, then time them."""
     sides: dict[str, Callable[[], float]] = {
         "nano-grpo": partial(measure.timed, partial(trainer.update, groups, cfg, 0.0)),
         "padded baseline": partial(measure.timed, partial(padded_update, trainer, groups, cfg)),
@@ -117,26 +105,10 @@ def compare_sides(
     hook.remove()
     if with_trl:
         trl.stopwatch.on_gradient = None
-    rates = []
-
-    def then_measure_rate(side: Callable[[], float]) -> float:
-        seconds = side()
-        rates.append(measure.matmul_rate(trainer.model.device))
-        return seconds
-
-    turns = {name: partial(then_measure_rate, side) for name, side in sides.items()}
-    seconds = measure.alternate(turns, repeats)
-    measure.show(seconds, notes)
-    # The best rate: one that was taken while a shared machine was busy would flatter us.
-    return statistics.median(seconds["nano-grpo"]), max(rates)
+    measure.show(measure.alternate(sides, repeats), notes)
 
 
-def main(
-    shapes: tuple[str, ...] = tuple(SHAPES),
-    model: str = "",
-    repeats: int = 3,
-    profile: bool = not process.has_gpu(),  # a GPU's trace takes long to read
-) -> None:
+def main(shapes: tuple[str, ...] = tuple(SHAPES), model: str = "", repeats: int = 3) -> None:
     device = process.start()
     on_gpu, over = device.type == "cuda", []
     allow_older_torch()
@@ -144,7 +116,8 @@ def main(
     print(measure.hardware())
 
     with tempfile.TemporaryDirectory() as scratch:
-        model = model or (random_3b(scratch, device) if on_gpu else measure.SMALL_MODEL)
+        if not model:
+            model = random_3b(scratch, device) if on_gpu else measure.SMALL_MODEL
         # TRL divides advantages by another deviation, so that is left out. No weight moves.
         base = grpo.Config(model=model, lr=0.0, scale_advantages=False, max_grad_norm=0.0)
         base = replace(
@@ -160,16 +133,10 @@ def main(
             cfg = replace(base, group_size=shape.group_size, kl_coef=shape.kl_coef)
             groups = prepare(trainer, shape, 16 if on_gpu else shape.groups, cfg)
             print(f"\nTraining phase, {name}: {len(groups)} group(s) of {shape}", flush=True)
-            seconds, rate = compare_sides(trainer, groups, cfg, with_trl, repeats)
-            useful = useful_flops(trainer.model, groups, cfg) / seconds
-            share = f"{useful / rate:.0%} of square matrix products' {rate / 1e9:,.0f}"
-            share += f", {useful / H100_PEAK:.0%} of an H100's peak" if on_gpu else ""
-            print(f"  Useful: {useful / 1e9:,.0f} GFLOP/s, {share}.", flush=True)
+            compare_sides(trainer, groups, cfg, with_trl, repeats)
             update = partial(trainer.update, groups, cfg, 0.0)
             if on_gpu and not with_trl and not within_estimate(measure.peak_gib(update), base):
                 over.append(name)
-            if profile:
-                breakdown.show(update)
     if over:
         raise SystemExit(f"The peak was over a tenth above the estimate for: {', '.join(over)}.")
 

@@ -13,6 +13,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 import nano_grpo as grpo
 from plumbing import process
+from plumbing.run.metrics import flatten
 
 # With these, which our own start-up sets, TRL would wrap its model for several ranks.
 for _name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
@@ -77,7 +78,7 @@ class TrlSide:
 
 def trl_on_episodes(groups: Sequence[grpo.Group], cfg: grpo.Config) -> TrlSide:
     """TRL's training phase alone: its generation is replaced by these episodes."""
-    episodes = [e for group in groups for e in group]
+    episodes = flatten(groups)
     prompts = [e.tokens[: e.mask.index(True)] for e in episodes]
     replies = [e.tokens[len(prompt) :] for e, prompt in zip(episodes, prompts)]
 

@@ -1,14 +1,17 @@
-"""A few real steps and a resume, checked, with a report to paste into a bug. About 5 minutes.
+"""Try a GPU before a long run, and print a report to paste into a bug. About 15 minutes.
 
-Arguments go to the trainer, such as `--model DIR --lora-rank 32`. With no GPU the same code runs,
-and what only a GPU can show is reported as not checked.
+First a small model takes a few steps and resumes. Arguments go to that run, such as
+`--model DIR --lora-rank 32`. Then the largest Countdown recipe that fits the card takes two steps.
+With no GPU the first part runs, and what only a GPU can show is reported as not checked.
 """
 
 import json
 import multiprocessing
+import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -17,13 +20,21 @@ import torch
 
 import nano_grpo as grpo
 from benchmarks import measure
-from plumbing import memory, process, run_folder, settings, tree
+from checks import shapes
+from plumbing import exits, memory, process, settings, tree
 from plumbing.memory import GIB
+from plumbing.run.format import read_log
 
 DEFAULTS = [
     *("--task", "countdown", "--data", "countdown-builtin", "--model", "Qwen/Qwen2.5-0.5B"),
     *("--max-tokens", "256", "--micro-batch-tokens", "4096", "--eval-every", "0"),
 ]
+RECIPES = ("countdown", "countdown-24gb", "countdown-16gb")
+MOST_GAP = 0.05
+CONTEXT = multiprocessing.get_context("spawn")  # a run needs a process of its own
+
+Finding = tuple[bool | None, str]  # did it pass? None: it was not checked
+Memory = dict[str, list[float]]
 
 
 def used_gib() -> float:
@@ -34,7 +45,7 @@ def used_gib() -> float:
 
 def observed_run(flags: list[str], notes: Path) -> None:
     """Run the trainer, noting the memory in use before each sleep, after it, and after training."""
-    seen: dict[str, list[float]] = {"awake": [], "asleep": [], "trained": []}
+    seen: Memory = {"awake": [], "asleep": [], "trained": []}
     sample, update = grpo.Sampler.sample, grpo.Trainer.update
 
     def sample_and_note(*args: Any, **options: Any) -> Any:
@@ -58,65 +69,130 @@ def observed_run(flags: list[str], notes: Path) -> None:
     notes.write_text(json.dumps(seen))
 
 
-def run_in_a_new_process(flags: list[str], notes: Path) -> bool:
-    job = multiprocessing.get_context("spawn").Process(target=observed_run, args=(flags, notes))
+def run_in_a_new_process(flags: list[str], out: Path) -> Memory | None:
+    """The memory that the run used, or None if it failed."""
+    notes = out.with_suffix(".json")
+    arguments = [*flags, "--out", str(out)], notes
+    job = CONTEXT.Process(target=observed_run, args=arguments)
     job.start()
     job.join()
-    return job.exitcode == 0
+    return json.loads(notes.read_text()) if job.exitcode == 0 else None
 
 
-def checks(flags: list[str], notes: Path) -> list[tuple[bool | None, str]]:
+def trained_steps(out: Path) -> list[dict[str, Any]]:
+    return [row for row in read_log(out, "metrics.jsonl") if row["step"]]
+
+
+def step_findings(rows: list[dict[str, Any]]) -> list[Finding]:
+    phases = []
+    for phase in ("sample", "train", "sync"):
+        phases.append(f"{phase} {rows[-1].get(f'seconds/{phase}', 0):.1f} s")
+    moved = all(row.get("grad_norm") and not row.get("skipped_updates") for row in rows)
+    gap = max(row.get("logprob_gap", 0) for row in rows)
+    return [
+        (True, f"{len(rows)} steps, the last with {', '.join(phases)}"),
+        (moved, "sync: the probe held, the weights moved, and the unfused ones arrived equal"),
+        (gap < MOST_GAP, f"gap: at most {gap:.4f}, and {MOST_GAP} is the limit"),
+    ]
+
+
+def memory_findings(cfg: grpo.Config, seen: Memory) -> list[Finding]:
+    if not process.has_gpu():
+        return [(None, "sleep and memory: these need a GPU")]
+    needs = memory.estimate(cfg, on_gpu=True)
+    freed = seen["awake"][-1] - seen["asleep"][-1]
+    held = (needs.weights + needs.cache) / GIB
+    found: list[Finding] = []
+    found.append((freed > 0.8 * held, f"sleep: freed {freed:.1f} GiB of an estimated {held:.1f}"))
+    peaks = {
+        "sampling": (max(seen["awake"]), needs.sampling / GIB),
+        "training": (max(seen["trained"]), needs.training / GIB),
+    }
+    for phase, (peak, estimate) in peaks.items():
+        text = f"memory, {phase}: {peak:.1f} GiB, estimated {estimate:.1f}"
+        found.append((peak < 1.1 * estimate, text))
+    return found
+
+
+def attention_finding() -> Finding:
+    if not process.has_gpu():
+        return None, "varlen attention: it needs a GPU"
+    one_call = tree.best_attention("cuda", torch.bfloat16) is tree.varlen_attention
+    return one_call, "attention: varlen_attn agrees with the loop"
+
+
+def small_run(flags: list[str], out: Path) -> list[Finding]:
     cfg = settings.parse(grpo.Config, flags)
     steps = 2 * cfg.steps_per_sample + 1  # so that trained weights are synced twice
-    if not run_in_a_new_process([*flags, "--steps", str(steps)], notes):
+    seen = run_in_a_new_process([*flags, "--steps", str(steps)], out)
+    if seen is None:
         return [(False, f"{steps} steps: the run stopped, for the reason above")]
-    seen, first = json.loads(notes.read_text()), run_folder.read_metrics(Path(cfg.out))
-    resumed = run_in_a_new_process([*flags, "--steps", str(steps + 1), "--resume"], notes)
-    rows = run_folder.read_metrics(Path(cfg.out))
-    gap = max(row.get("logprob_gap", 0) for row in rows)
-    moved = all(row["grad_norm"] and not row["skipped_updates"] for row in rows)
-    phases = ", ".join(
-        f"{p} {first[-1].get(f'seconds/{p}', 0):.1f} s" for p in ("sample", "train", "sync")
-    )
-    found: list[tuple[bool | None, str]] = [
-        (True, f"{steps} steps, the last with {phases}"),
-        (moved, "sync: the probe held, the weights moved, and the unfused ones arrived equal"),
-        (gap < 0.05, f"gap: at most {gap:.4f}, and 0.05 is the limit"),
-        (
-            resumed and rows[:-1] == first and rows[-1]["step"] == steps + 1,
-            f"resume: step {steps + 1} followed step {steps}",
-        ),
-    ]
-    if not process.has_gpu():
-        return [*found, (None, "sleep, memory and varlen attention: these need a GPU")]
+    before = trained_steps(out)
+    resumed = run_in_a_new_process([*flags, "--steps", str(steps + 1), "--resume"], out)
+    rows = trained_steps(out)
+    followed = resumed is not None and rows[:-1] == before and rows[-1]["step"] == steps + 1
+    resume = followed, f"resume: step {steps + 1} followed step {steps}"
+    return [*step_findings(rows), resume, *memory_findings(cfg, seen)]
 
-    one_call = tree.best_attention("cuda", torch.bfloat16) is tree.varlen_attention
-    found.append((one_call, "attention: varlen_attn agrees with the loop"))
-    needs = memory.estimate(cfg, on_gpu=True)
-    freed, held = seen["awake"][-1] - seen["asleep"][-1], (needs.weights + needs.cache) / GIB
-    found.append((freed > 0.8 * held, f"sleep: freed {freed:.1f} GiB of an estimated {held:.1f}"))
-    for phase, name, size in (
-        ("sampling", "awake", needs.sampling),
-        ("training", "trained", needs.training),
-    ):
-        peak, estimate = max(seen[name]), size / GIB
-        found.append(
-            (peak < 1.1 * estimate, f"memory, {phase}: {peak:.1f} GiB, estimated {estimate:.1f}")
-        )
-    return found
+
+def largest_recipe(scratch: Path) -> str | None:
+    """The first of RECIPES that this card has room for."""
+    for name in RECIPES:
+        cfg = settings.parse(grpo.Config, ["--recipe", name, "--dry-run"])
+        cfg = replace(cfg, model=shapes.weightless(cfg.model, scratch))
+        needs = memory.estimate(cfg, on_gpu=True)
+        if needs.fits and needs.sampling <= (memory.FILLED + 0.01) * needs.card:
+            return name
+    return None
+
+
+def real_run(flags: list[str], out: Path) -> list[Finding]:
+    """Two steps, since the second is the first with Adam's state and a sync of new weights."""
+    cfg = settings.parse(grpo.Config, flags)
+    seen = run_in_a_new_process([*flags, "--steps", "2"], out)
+    if seen is None:
+        return [(False, "2 steps: the run stopped, for the reason above")]
+    rows = trained_steps(out)
+    seconds = rows[-1]["seconds/step"]
+    minutes = cfg.steps * seconds / 60
+    pace = f"{seconds:.1f} s a step, so {cfg.steps} take {minutes:.0f} minutes"
+    return [
+        *step_findings(rows),
+        *memory_findings(cfg, seen),
+        (True, f"time: {pace}, without evaluations and saves"),
+    ]
+
+
+def all_findings(argv: Sequence[str], scratch: Path) -> dict[str, list[Finding]]:
+    small = small_run([*DEFAULTS, *argv], scratch / "small")
+    shutil.rmtree(scratch / "small", ignore_errors=True)
+    recipe = largest_recipe(scratch) if process.has_gpu() else None
+    real: list[Finding]
+    if recipe is None:
+        real = [(None, "it needs a GPU of 16 GB or more")]
+    elif not small[0][0]:
+        real = [(None, "the small run stopped")]
+    else:
+        real = real_run(["--recipe", recipe], scratch / "real")
+    small.append(attention_finding())  # last, since it takes this process some of the GPU's memory
+    return {"A small model": small, f"The recipe {recipe or RECIPES[0]}": real}
 
 
 def main(argv: Sequence[str]) -> None:
     if {"-h", "--help"} & set(argv):
-        return print(f"{__doc__}\nThey override these: {' '.join(DEFAULTS)}")
-    with process.clean_exit(), tempfile.TemporaryDirectory(dir=".") as scratch:
-        flags = [*DEFAULTS, *argv]
-        found = checks([*flags, "--out", f"{scratch}/run"], Path(scratch, "notes.json"))
+        return print(f"{__doc__}\nThe small run's defaults: {' '.join(DEFAULTS)}")
+    with exits.clean_exit(), tempfile.TemporaryDirectory(dir=".") as scratch:
+        report = all_findings(argv, Path(scratch).resolve())
     print(f"\n---- nano-grpo GPU check ----\n{measure.hardware()}")
     print(f"Arguments: {' '.join(argv) or 'none'}")
-    for passed, text in found:
-        print(f"{ {True: 'ok', False: 'FAILED', None: 'not checked'}[passed]:13}{text}")
-    if any(passed is False for passed, _ in found):
+    words = {True: "ok", False: "FAILED", None: "not checked"}
+    failed = False
+    for heading, findings in report.items():
+        print(f"{heading}:")
+        for passed, text in findings:
+            print(f"  {words[passed]:13}{text}")
+            failed |= passed is False
+    if failed:
         sys.exit(1)
 
 

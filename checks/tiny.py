@@ -26,15 +26,6 @@ SHAPE = {
     "pad_token_id": 0,
     "eos_token_id": 0,
 }
-# The shape of Qwen2.5-3B, for benchmarks and estimates that cannot download it.
-QWEN_3B = SHAPE | {
-    "vocab_size": 151_936,
-    "hidden_size": 2048,
-    "intermediate_size": 11_008,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 16,
-    "head_dim": 128,
-}
 TWO_KINDS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
 # The types of docs/models.md, with what each needs beyond SHAPE.
 TYPES: dict[str, dict[str, Any]] = {

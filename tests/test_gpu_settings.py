@@ -11,7 +11,7 @@ import torch
 from helpers import config
 
 import nano_grpo as grpo
-from plumbing import memory, process
+from plumbing import engine, memory, process
 from plumbing.messages import UserError
 
 CUDA = torch.device("cuda", 0)
@@ -27,7 +27,7 @@ def test_vllm_accepts_the_gpu_settings(tiny, device, monkeypatch):
     monkeypatch.setattr(
         "vllm.config.model.is_cumem_allocator_available", lambda: True, raising=False
     )
-    with process.starting_vllm():
+    with engine.starting_vllm():
         built = EngineArgs(**settings).create_engine_config()
 
     model, cache = built.model_config, built.cache_config
@@ -95,7 +95,7 @@ def test_the_cache_takes_what_is_left_and_a_model_that_cannot_fit_is_refused(tin
     cfg = config(tiny, gpu_gib=2.8, group_size=1024)
     needs = memory.estimate(cfg, on_gpu=True)
     assert needs.sampling == pytest.approx(0.9 * 2.8 * memory.GIB)
-    with pytest.raises(UserError, match="--lora-rank"):
+    with pytest.raises(UserError, match="smaller --model"):
         grpo.vllm_settings(replace(cfg, gpu_gib=1.0), CUDA)
 
 
@@ -105,6 +105,7 @@ def test_the_cache_takes_what_is_left_and_a_model_that_cannot_fit_is_refused(tin
         ({"eval_every": 0}, 64),
         ({"eval_every": 0, "steps_per_sample": 4}, 256),
         ({"holdout": 300}, 300),
+        ({"eval_samples": 3}, 300),
         ({"eval_data": ("math500",), "eval_limit": 200}, 200),
         ({"eval_data": ("math500",)}, 512),
         ({"eval_every": 0, "curriculum": "measure"}, 512),

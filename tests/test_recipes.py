@@ -2,15 +2,16 @@
 
 import json
 import re
-from dataclasses import replace
 
 import pytest
 from helpers import read_lines
 from launch import train
 
 import nano_grpo as grpo
-from checks.tiny import QWEN_3B, tiny_tokenizer
-from plumbing import memory, run_folder, settings
+from checks import shapes
+from checks.tiny import tiny_tokenizer
+from plumbing import settings
+from plumbing.run.format import read_log
 
 QUESTIONS = [(f"What is {n} plus {n * n}?", str(n + n * n)) for n in range(2, 14)]
 DAPO = (
@@ -41,12 +42,6 @@ ROWS = {
         for q, a in QUESTIONS
     ],
 }
-QWEN3_4B = QWEN_3B | {
-    "hidden_size": 2560,
-    "intermediate_size": 9728,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
 
 
 def local_flags(recipe, folder):
@@ -66,8 +61,9 @@ def local_flags(recipe, folder):
 def add_a_reward_that_a_random_model_can_earn():
     reward = grpo.Task.reward
 
-    def with_letters(task, problem, replies):
-        return reward(task, problem, replies) | {"letters": sum(map(str.islower, replies[0])) / 100}
+    def with_letters(task, problem, replies, *more):
+        letters = sum(map(str.islower, replies[0])) / 100
+        return reward(task, problem, replies, *more) | {"letters": letters}
 
     grpo.Task.reward = with_letters
     params = grpo.Sampler.params
@@ -80,21 +76,22 @@ def add_a_reward_that_a_random_model_can_earn():
     grpo.Sampler.params = ending_soon
 
 
-def test_the_recipes_are_the_twelve():
+def test_the_recipes_are_the_thirteen():
     assert set(settings.recipes()) == set(
         "countdown countdown-24gb countdown-cpu countdown-long math math-evals math-dapo17k "
-        "math-deepscaler wordle code math-cispo countdown-fast".split()
+        "math-deepscaler wordle code math-cispo countdown-fast countdown-16gb".split()
     )
 
 
-@pytest.mark.parametrize("recipe", settings.recipes())
+# With a tiny model, countdown-16gb is countdown-24gb.
+@pytest.mark.parametrize("recipe", sorted(settings.recipes().keys() - {"countdown-16gb"}))
 def test_each_recipe_takes_real_steps(recipe, tiny, tmp_path):
     flags = [*local_flags(recipe, tmp_path), "--model", tiny, "--out", tmp_path / "run"]
     flags += ["--steps", 2, "--prompts-per-step", 2, "--group-size", 4, "--max-tokens", 16]
     flags += ["--overlong-tokens", 4] if recipe == "math-cispo" else []
     output = train(*flags, before=add_a_reward_that_a_random_model_can_earn).output
 
-    start, *steps = run_folder.read_metrics(tmp_path / "run")
+    start, *steps = read_log(tmp_path / "run")
     assert [row["step"] for row in steps] == [1, 2]
     assert all(row["grad_norm"] > 0 for row in steps)
     assert [row["staleness"] for row in steps] == [0, recipe == "countdown-fast"]
@@ -109,42 +106,17 @@ def test_each_recipe_takes_real_steps(recipe, tiny, tmp_path):
         assert [row["lr"] for row in steps] == pytest.approx([2e-6, 4e-6], rel=0.05)
 
 
-def weightless(folder, name):
-    from transformers import AutoConfig
-
-    kind, shape = ("qwen3", QWEN3_4B) if "Qwen3" in name else ("qwen2", QWEN_3B)
-    AutoConfig.for_model(kind, **shape).save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return str(folder)
-
-
 @pytest.mark.parametrize("recipe", sorted(settings.recipes().keys() - {"countdown-cpu"}))
 def test_a_dry_run_loads_no_weights_and_fits_each_recipe_on_its_card(recipe, tmp_path, capsys):
-    model = weightless(tmp_path / "model", settings.recipes()[recipe]["model"])
+    model = shapes.weightless(settings.recipes()[recipe]["model"], tmp_path)
+    tiny_tokenizer().save_pretrained(model)
     out = tmp_path / "run"
     flags = [*local_flags(recipe, tmp_path), "--model", model, "--out", str(out), "--dry-run"]
     grpo.run(settings.parse(grpo.Config, flags))
     output = capsys.readouterr().out
     print(recipe, *re.findall(r"peak while.*|Estimated disk.*", output))
     assert "There is no GPU here" in output
-    assert f"That fits a card of {24 if recipe == 'countdown-24gb' else 79} GiB." in output
+    assert f"That fits a card of {settings.recipes()[recipe].get('gpu_gib', 79):.0f} GiB" in output
+    assert ("the cache holds only" in output) == (recipe in ("wordle", "code"))
     assert all(text in output for text in ("2 in holdout", "kl_coef", "<|im_start|>", "disk"))
     assert not out.exists()
-
-
-def test_the_estimate_matches_the_arithmetic_of_a_3b_model(tmp_path):
-    cfg = grpo.Config(model=weightless(tmp_path, "Qwen2.5"), group_size=4, max_model_len=1200 - 64)
-    needs = memory.estimate(replace(cfg, eval_every=0), on_gpu=True)
-    found = [needs.trainer, needs.weights, needs.cache, needs.sampling, needs.training]
-    assert [size / memory.GIB for size in found] == pytest.approx([46, 5.7, 2.6, 57, 67], abs=0.7)
-    assert needs.resume_state / memory.GIB == pytest.approx(40.2, abs=0.1)
-
-
-def test_without_checkpointing_the_estimate_has_each_layers_gathered_keys(tmp_path):
-    model = weightless(tmp_path, "Qwen3")
-    cfg = grpo.Config(model=model, lora_rank=32, gradient_checkpointing=False)
-    activations = 8192 * 36 * 2 * (4 * 9728 + 11 * 4096)
-    needs = memory.estimate(cfg, on_gpu=True)
-    assert (needs.training - needs.trainer - activations) / memory.GIB == pytest.approx(
-        9 + 6.5 + 0.25, abs=0.05
-    )

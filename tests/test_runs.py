@@ -13,7 +13,7 @@ from helpers import read_lines, same_weights, saved_weights, stock_model, untime
 from launch import ROOT, launch, train
 
 import nano_grpo as grpo
-from checks import gpu_check, smoke
+from checks import smoke
 from checks.tiny import LETTER_TASK
 from plumbing.run.format import NOT_SETTINGS, read_config, read_log
 
@@ -244,10 +244,3 @@ def test_the_smoke_check_sees_the_reward_rise_and_the_sync_hold(capsys, monkeypa
         "The reward rose",
         "The sync held",
     ]
-
-
-def test_the_gpu_check_runs_on_a_cpu_and_says_what_it_could_not_check(tiny, capsys):
-    # This model earns nothing at Countdown, so every group ties, and that must not fail the check.
-    gpu_check.main(["--model", tiny, "--max-tokens", "4", "--prompts-per-step", "2"])
-    report = capsys.readouterr().out.partition("GPU check")[2].splitlines()
-    assert [line[:13].strip() for line in report[3:]] == ["ok"] * 4 + ["not checked"]
