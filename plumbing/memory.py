@@ -110,9 +110,11 @@ def backward_bytes(cfg: Settings, shape: Shape, size: int) -> float:
     kept = size * shape.hidden if cfg.gradient_checkpointing else layer
 
     # On top of that comes the head's work, and after it one layer's.
-    logits = (head_chunk(on_gpu=True) if uses_tree else tokens) * shape.vocabulary
     head_size = 4 if cfg.fp32_head else size
-    head = (12 + head_size) * logits
+    if uses_tree:
+        head = (12 + head_size) * head_chunk(on_gpu=True) * shape.vocabulary
+    else:  # five float32 tensors of every token's logits, since the entropy has a gradient too
+        head = 20 * tokens * shape.vocabulary
     head_copies = int(cfg.fp32_head) + int(not cfg.lora_rank)  # in float32, and its gradient
     head += head_copies * head_size * shape.vocabulary * shape.hidden
     one_layer = 1.5 * layer * tokens

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 Problem = dict[str, Any]
 Message = dict[str, Any]
@@ -33,7 +33,7 @@ class Settings(Protocol):
     steps_per_sample: int
     kl_coef: float
     lora_rank: int
-    dtype: str
+    dtype: Literal["auto", "bfloat16", "float32"]
     fp32_head: bool
     prefix_tree: bool
     micro_batch_tokens: int

@@ -81,7 +81,7 @@ def test_imports_go_one_way():
     ("modules", "unwanted"),
     [
         ("countdown_task, math_task, wordle_task, code_task", {"torch"}),
-        ("benchmarks.training", {"pandas", "simpleeval", "tabulate"}),  # it runs on a bare machine
+        ("benchmarks.training", {"pandas", "tabulate"}),  # it runs on a bare machine
         ("nano_grpo, eval", {"vllm", "deepspeed", "transformers"}),
     ],
 )

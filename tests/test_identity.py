@@ -53,7 +53,7 @@ def data_of(tmp_path, monkeypatch):
         cfg = Config(**usual | {"eval_data": ("more.jsonl",) if evaluated else ()} | settings)
         if run:
             stored = run.train, run.eval_sets, run.dropped
-            return Data.stored(cfg, Task(cfg), Chat(), *stored, refresh_eval=bool(evaluated))
+            return Data.stored(cfg, Task(cfg), Chat(), *stored, bool(evaluated), recheck=True)
         return Data.read(cfg, Task(cfg), Chat())
 
     return data_of
@@ -154,6 +154,12 @@ def test_stored_problems_are_taken_as_they_are(data_of):
     assert resumed.dropped == run.dropped
     assert resumed.dropped["rows"] == {"duplicate": 30, "in an evaluation set": 3}
     assert (resumed.draw(7), resumed.example) == (run.draw(7), run.example)
+
+
+def test_a_resume_is_refused_if_a_stored_prompt_no_longer_fits(data_of):
+    run = data_of([*sums(3), {"question": "x" * 200}])
+    with pytest.raises(UserError, match="1 of the run's prompts now have more than 100 tokens"):
+        data_of(run=run, max_prompt_tokens=100)
 
 
 def test_a_resume_may_change_its_evaluation_set_to_one_that_it_never_trained_on(data_of):

@@ -148,7 +148,7 @@ def test_a_type_that_needs_our_help_trains_with_a_sampler_that_agrees(tmp_path, 
 def test_a_type_that_cannot_train_is_refused_by_its_config_alone(tmp_path, kind, more, words):
     AutoConfig.for_model(kind, **more).save_pretrained(tmp_path)
     with pytest.raises(UserError, match=words):
-        grpo.run(config(str(tmp_path)))
+        grpo.run(config(str(tmp_path), out=str(tmp_path / "run")))
 
 
 # ---- Downloads ----

@@ -37,6 +37,7 @@ class Data:
         self.dropped: dict[str, Counter[str]] = {}  # by set, then by reason
         self.example: list[int] = []  # the first prompt's tokens
         self._levels: list[list[int]] = []  # a curriculum's easy, medium and hard problems
+        self._limit = min(cfg.max_prompt_tokens, cfg.max_model_len - 1)  # of a first prompt
 
     @classmethod
     def read(cls, cfg: Settings, task: Task, chat: "Chat") -> Self:
@@ -76,13 +77,16 @@ class Data:
         eval_sets: dict[str, list[Problem]],
         dropped: Mapping[str, Mapping[str, int]],
         refresh_eval: bool = False,
+        recheck: bool = False,
     ) -> Self:
-        """With `refresh_eval`, the sets of --eval-data are read anew."""
+        """`refresh_eval` reads --eval-data anew. `recheck` is for a resume with other settings."""
         data = cls(cfg, task, chat)
         data.train, data.eval_sets = train, dict(eval_sets)
         data.dropped = {name: Counter(reasons) for name, reasons in dropped.items()}
         if refresh_eval:
             data._refresh_eval_sets()
+        if recheck:
+            data._check_prompts_fit()
         data._check_and_announce()
         return data
 
@@ -103,7 +107,7 @@ class Data:
         if found.columns:
             taken = [f"{role} from {' + '.join(names)}" for role, names in found.columns.items()]
             say(f"Columns of {found.name}: {'; '.join(taken)}.")
-        limit = min(self._cfg.max_prompt_tokens, self._cfg.max_model_len - 1)
+        limit = self._limit
         problems = fitting(found.problems, self._task, self._chat, limit)
         if not problems:
             raise UserError(
@@ -138,6 +142,15 @@ class Data:
                 raise UserError(
                     f"This run trains on {seen:,} of the problems of {name}, so their score would "
                     "be too high. Give --eval-data other problems, or start a new run."
+                )
+
+    def _check_prompts_fit(self) -> None:
+        for problems in (self.train, *self.eval_sets.values()):
+            too_long = len(problems) - len(fitting(problems, self._task, self._chat, self._limit))
+            if too_long:
+                raise UserError(
+                    f"{too_long:,} of the run's prompts now have more than {self._limit} tokens. "
+                    "Raise --max-prompt-tokens and --max-model-len, or start a new run."
                 )
 
     def _check_and_announce(self) -> None:

@@ -50,9 +50,7 @@ class RunFolder(AbstractContextManager["RunFolder"]):
             self._check_resume()
         self.step = self._resume.step if self._resume else 0  # the run continues after this one
         self._saved_step = self.step
-        self._unsaved: tuple[int, Any, dict[str, Any]] | None = (
-            None  # a step, its trainer and state
-        )
+        self._unsaved: tuple[int, Any, dict[str, Any]] | None = None  # step, trainer and state
         self._in_step_with_others = True  # or may other ranks be waiting inside DeepSpeed?
 
     @property

@@ -127,7 +127,7 @@ class UpdateMetrics:
 
     def _gathered(self) -> dict[str, list[list[float]]]:
         mine = {name: torch.stack(pieces).tolist() for name, pieces in self._pieces.items()}
-        everyone = defaultdict(list)
+        everyone: dict[str, list[list[float]]] = defaultdict(list)
         for each in ranks.gather(mine):
             for name, pieces in each.items():
                 everyone[name] += [piece for piece in pieces if piece[1]]

@@ -51,7 +51,7 @@ WITHOUT: dict[str, Any] = {
 
 def current_config(config: dict[str, Any], run: Path) -> dict[str, Any]:
     blank: dict[str, Any] = {"changes": [], "defaults": {}, "code": {}, "data_files": {}}
-    current = WITHOUT | blank | {"commit": None} | config
+    current: dict[str, Any] = WITHOUT | blank | {"commit": None} | config
     current.pop("problems", None)  # their fingerprint
     current.setdefault("trainer", _trainer(run, current["task"]))
     current["models"] = _cached_version(run, current["model"])
