@@ -1,9 +1,12 @@
 """Held-out results against what they cost, for runs on several seeds. It draws the docs' figures.
 
 python -m benchmarks.curves FIGURE.png RUN... --x steps episodes passes --y correct reward
+
+Runs named NAME-0, NAME-1 and so on, or NAME-seed-0, make one line.
 """
 
 import argparse
+import re
 from itertools import product
 from pathlib import Path
 
@@ -14,23 +17,17 @@ from matplotlib.ticker import MaxNLocator
 
 from plumbing import exits
 from plumbing.figures import STYLE
-from plumbing.messages import UserError, choices, flag
+from plumbing.messages import UserError, choices
 from plumbing.run.format import read_config, read_log
 
 COSTS = {"steps": "Training steps", "episodes": "Episodes", "passes": "Decoding passes"}
-ARM = ("task", "group_size", "steps_per_sample", "tied")  # the settings that name a line
 
 
 def evaluations(runs: list[Path], keys: list[str]) -> pd.DataFrame:
     """A row for each evaluation of each run, with what the steps before it cost."""
-    configs = [read_config(run) for run in runs]
-    differ = []
-    for name in ARM:
-        values = {config.get(name) for config in configs}
-        if len(values) > 1:
-            differ.append(name)
     tables = []
-    for run, config in zip(runs, configs):
+    for run in runs:
+        config = read_config(run)
         rows = pd.DataFrame(read_log(run))
         logged = [key.removeprefix("eval/holdout/") for key in rows if "eval/holdout/" in key]
         for key in keys:
@@ -39,7 +36,7 @@ def evaluations(runs: list[Path], keys: list[str]) -> pd.DataFrame:
         if "decode_passes" not in rows:
             raise UserError(f"{run} logged no decode_passes: it has no step, or is too old.")
         columns = {
-            "arm": " ".join(f"{flag(name)} {config[name]}" for name in differ),
+            "arm": re.sub(r"(-seed)?-\d+$", "", run.name),
             "seed": config["seed"],
             "steps": rows["step"],
             "episodes": rows["sampled_groups"].fillna(0).cumsum() * config["group_size"],

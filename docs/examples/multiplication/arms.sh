@@ -8,14 +8,15 @@ folder=$1 steps=$2 resampled_steps=$3 flags=("${@:4}")
 
 arm() {
   python nano_grpo.py "${flags[@]}" --task docs/examples/multiplication/task.py \
-    --steps "$steps" --holdout 200 --eval-every "$steps" --eval-samples 8 --eval-by kind \
+    --steps "$steps" --holdout 200 --eval-every $((steps / 4)) --eval-samples 8 --eval-by kind \
     --seed "$seed" --out "$folder/$1-seed-$seed" --resume "${@:2}"
 }
 
-for seed in ${SEEDS:-0 1 2}; do
+for seed in ${SEEDS:-0 1 2 3 4}; do
   arm 1-groups-of-4 --prompts-per-step 16 --group-size 4
   arm 2-groups-of-16 --prompts-per-step 4 --group-size 16
-  arm 3-resample --prompts-per-step 16 --group-size 4 --tied resample --steps "$resampled_steps"
+  arm 3-resample --prompts-per-step 16 --group-size 4 --tied resample \
+    --steps "$resampled_steps" --eval-every $((resampled_steps / 4))
   arm 4-maxrl --prompts-per-step 4 --group-size 16 --maxrl
   arm 5-pass-at-4 --prompts-per-step 4 --group-size 16 --pass-k 4
   arm 6-cue --prompts-per-step 16 --group-size 4 --task-args cue=true
