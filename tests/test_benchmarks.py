@@ -96,7 +96,7 @@ def test_the_whole_step_benchmark_leaves_the_sampler_ready_for_the_next(tiny, de
 
 
 def test_the_curves_add_up_what_each_evaluation_cost(tmp_path):
-    runs = [tmp_path / "small", tmp_path / "large"]
+    runs = [tmp_path / "small-0", tmp_path / "large-seed-0"]
     for run, size in zip(runs, (4, 16)):
         saved = {"format_version": 2, "task": "math", "tied": "skip", "steps_per_sample": 1}
         files.write(
@@ -110,10 +110,10 @@ def test_the_curves_add_up_what_each_evaluation_cost(tmp_path):
         (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     table = curves.evaluations(runs, ["correct"]).drop(columns="seed")
     assert table.to_numpy().tolist() == [
-        ["--group-size 4", 0, 0, 0, 0.25],
-        ["--group-size 4", 2, 32, 10, 0.5],
-        ["--group-size 16", 0, 0, 0, 0.25],
-        ["--group-size 16", 2, 128, 10, 0.5],
+        ["small", 0, 0, 0, 0.25],
+        ["small", 2, 32, 10, 0.5],
+        ["large", 0, 0, 0, 0.25],
+        ["large", 2, 128, 10, 0.5],
     ]
     curves.main([*map(str, [tmp_path / "figure.png", *runs]), "--x", "steps", "passes"])
     assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")

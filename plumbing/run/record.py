@@ -31,7 +31,8 @@ class Record:
         """`saved` is the config of the run that this continues, and `reads` the data it reads."""
         self._cfg, self._trainer = cfg, trainer
         # A resume may know these by other paths. The names that the run began with stand.
-        self._names = {key: saved.get(key, getattr(cfg, key)) for key in ("task", "model", "data")}
+        paths = ("task", "model", "data", "out")
+        self._names = {key: saved.get(key, getattr(cfg, key)) for key in paths}
         self._models = saved.get("models", {})
         self._code = dict(saved.get("code", {}))
         self._data_files = dict(saved.get("data_files", {}))
