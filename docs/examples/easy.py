@@ -1,6 +1,6 @@
 """Write problems that a 135M model can learn in minutes, and demonstrations for its warm start.
 
-    python docs/examples/easy.py TASK FOLDER      # math, code, wordle, wordle-short or countdown
+    python docs/examples/easy.py TASK FOLDER      # math, code, wordle or wordle-short
 
 FOLDER gets problems.jsonl and demos.jsonl. For math, code and Wordle, a demonstration shows only a
 reply's form: its operator or its guess is random. docs/learning.md has the commands and results.
