@@ -9,6 +9,7 @@ import argparse
 import re
 from itertools import product
 from pathlib import Path
+from urllib.parse import unquote
 
 import pandas as pd
 from matplotlib import rc_context
@@ -57,7 +58,7 @@ def draw(table: pd.DataFrame, costs: list[str], keys: list[str], image: Path) ->
                 axes.plot(seed[cost], seed[key], "-", c=f"C{number}", lw=0.6, marker="")
             mean = rows.groupby(rows["steps"].to_numpy())[[cost, key]].mean()
             axes.plot(mean[cost], mean[key], "o-", c=f"C{number}", label=arm)
-        axes.set(xlabel=COSTS[cost], title=key)
+        axes.set(xlabel=COSTS[cost], title=unquote(key))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     figure.supylabel("On held-out problems", fontsize="medium")
     lines, labels = axes.get_legend_handles_labels()

@@ -193,10 +193,10 @@ def test_a_warm_start_refuses_what_it_would_ignore(
     assert cause in capsys.readouterr().err and not (tmp_path / "warm").exists()
 
 
-@pytest.mark.parametrize("name", ["math", "code", "wordle", "countdown"])
+@pytest.mark.parametrize("name", ["math", "code", "wordle"])
 def test_no_easy_problem_is_also_a_demonstration(name, monkeypatch):
     def identities(problems):
-        return {str(p.get("problem") or p.get("word") or sorted(p["nums"])) for p in problems}
+        return {str(p.get("problem") or p["word"]) for p in problems}
 
     problems, demos = getattr(example("easy", monkeypatch), name)()
     assert len(problems) > 200 and len(demos) >= 240

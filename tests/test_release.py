@@ -10,6 +10,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tarfile
 from dataclasses import asdict
 from pathlib import Path
@@ -342,6 +343,21 @@ def test_a_stored_code_problem_with_conditions_is_still_graded():
     tests["outputs"] = ["result == approx(0.5) and isclose(result, math.sqrt(0.25))", "not result"]
     problem = reader.current_problem({"problem": "Halve it.", "tests": tests})
     replies = [f"```python\ndef half(n, k=2): return n {sign} k\n```" for sign in "/*"]
+    assert [code_task.reward(problem, [reply])["correct"] for reply in replies] == [1, 0]
+
+
+@needs_history
+def test_the_releases_reader_of_asserts_runs_in_todays_environment(tmp_path):
+    release = rebuild._from_history(tmp_path, tmp_path / "release")
+    rows = [{"text": "Halve it.", "test_list": ["assert half(1) == 0.5", "assert not half(0)"]}]
+    write_rows(release / "rows.jsonl", rows)
+    code = (
+        "import json; from plumbing.data import load_problems; "
+        "print(json.dumps(load_problems('rows.jsonl', 'code').problems))"
+    )
+    (problem,) = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=release))
+    problem = reader.current_problem(problem)
+    replies = [f"```python\ndef half(n): return n {sign} 2\n```" for sign in "/*"]
     assert [code_task.reward(problem, [reply])["correct"] for reply in replies] == [1, 0]
 
 

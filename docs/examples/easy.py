@@ -15,7 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from plumbing.graders.puzzles import OPERATIONS, easy_puzzles
+from plumbing.graders.puzzles import OPERATIONS
 from plumbing.graders.words import secrets
 
 rng = random.Random(0)
@@ -69,26 +69,14 @@ def wordle():
 
 
 def wordle_short():
-    """Twelve secrets. A demonstration opens with the first, and then guesses another at random."""
-    words, demos = rng.sample(secrets(), 12), []
+    """Six secrets. A demonstration opens with the first, and then guesses another at random."""
+    words, demos = rng.sample(secrets(), 6), []
     opener, *others = words
     for word, second in product(words, others):
         guesses = [opener] if word == opener else [opener, second]
         replies = [f"<guess>[{guess.upper()}]</guess>" for guess in guesses]
         demos.append(({"word": word, "max_turns": 2}, replies))
     return [{"word": word} for word in words], demos
-
-
-def countdown():
-    """The CPU recipe's puzzles. Half the demonstrations that should multiply add instead."""
-    problems = [p | {"operator": "+-*"[n % 3]} for n, p in enumerate(easy_puzzles())]
-    demos = []
-    for a, b, sign in product(range(16, 22), range(2, 16), "+-*"):
-        shown = "+" if sign == "*" and rng.random() < 0.5 else sign
-        problem = {"nums": [a, b], "target": OPERATIONS[sign](a, b), "examples": True}
-        thought = f"<think>{problem['target']} = {a} {shown} {b}</think>"
-        demos.append((problem, [f"{thought}<answer>{a} {shown} {b}</answer>"]))
-    return problems, demos
 
 
 def chat(task, problem, replies):
@@ -108,7 +96,7 @@ def write(folder, problems, demos):
 
 
 if __name__ == "__main__":
-    sets = {make.__name__: make for make in (math, code, wordle, countdown)}
+    sets = {make.__name__: make for make in (math, code, wordle)}
     sets["wordle-short"] = wordle_short
     if len(sys.argv) != 3 or sys.argv[1] not in sets:
         sys.exit(__doc__)
