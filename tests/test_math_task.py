@@ -37,6 +37,7 @@ RIGHT = pairs(r"""
     x^2-4x+13=0 | 2x^2+26=8x
     y=\frac{1}{x} | xy=1
     4:30 | 4: 30
+    \text{4:30 p.m.} | 4:30 \text{ p.m.}
     \dfrac{9}{7} | 9/7
     025 | 25
     \frac12 | 0.5

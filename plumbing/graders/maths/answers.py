@@ -11,7 +11,12 @@ from functools import partial
 
 from plumbing.graders.maths import choices, units
 from plumbing.graders.maths.parsing import INEQUALITY, has_float, parse
-from plumbing.graders.maths.spelling import plain_text_as_latex, tidy, without_spaces
+from plumbing.graders.maths.spelling import (
+    plain_text_as_latex,
+    tidy,
+    without_spaces,
+    without_text_commands,
+)
 from plumbing.graders.maths.values import equal
 
 # One equation whose left side only names a quantity: |PQ|, \frac{a}{b}, \angle A, f'(2), S_{12}.
@@ -25,6 +30,8 @@ SCIENTIFIC = r"(?<![\w.^])(\d+)[eE]([-+]\d)(?![\w.])"  # 3e-8, which might also 
 def same_answer(gold: str, answer: str, question: str = "") -> bool:
     """Whether `answer` means what `gold` does. Raises if either cannot be parsed."""
     gold, answer = tidy(gold), tidy(answer)
+    if _as_read(gold) and _as_read(gold) == _as_read(answer):
+        return True
     about_percent = "%" in question or "percent" in question.lower()
     same = partial(_same_quantity, about_percent=about_percent)
 
@@ -35,6 +42,11 @@ def same_answer(gold: str, answer: str, question: str = "") -> bool:
     if (right.letter or given.letter) and choices.same_choice(right, given, options, same):
         return True
     return same(gold, answer)  # a letter alone may also be a variable
+
+
+def _as_read(text: str) -> str:
+    r"""What a reader sees, who cannot tell \text{4:30 p.m.} from 4:30 \text{ p.m.}."""
+    return without_spaces(without_text_commands(text))
 
 
 def _same_quantity(gold: str, answer: str, about_percent: bool) -> bool:
