@@ -228,6 +228,31 @@ def test_the_easy_files_take_a_model_through_a_warm_start_and_a_run(tiny, tmp_pa
     assert {e["problem"]["word"][0] for e in read_lines(tmp_path / "run/episodes.jsonl")} == {"s"}
 
 
+def test_the_short_wordles_demonstrations_ignore_the_marks(monkeypatch):
+    problems, demos = example("easy", monkeypatch).wordle_short()
+    task = import_module("wordle_task")
+    wins = [task.reward(problem, replies)["correct"] for problem, replies in demos]
+    assert sum(wins) / len(wins) == 2 / len(problems)
+
+
+def test_the_multiplication_studys_files_make_a_run_that_logs_each_kind(tmp_path):
+    study, demos = EXAMPLES / "multiplication", tmp_path / "demos.jsonl"
+    subprocess.run([sys.executable, study / "puzzles.py", tmp_path], check=True)
+    subprocess.run([sys.executable, EXAMPLES / "small_model.py", demos, tmp_path / "m"], check=True)
+    flags = ["--task", study / "task.py", "--data", tmp_path / "problems.jsonl", "--steps", 1]
+    flags += ["--recipe", EXAMPLES / "small.toml", "--model", tmp_path / "m", "--holdout", 10]
+    flags += ["--eval-by", "kind", "--eval-samples", 2, "--task-args", "cue=true"]
+    train(*flags, "--out", tmp_path / "run")
+
+    scores = read_lines(tmp_path / "run/metrics.jsonl")[-1]
+    for kind in ("add%2Fsub", "needs-mult"):
+        assert {f"eval/holdout/kind={kind}/{key}" for key in ("_tries", "pass@2")} <= scores.keys()
+    for episode in read_lines(tmp_path / "run/episodes.jsonl"):
+        problem = episode["problem"]
+        cued = sorted(problem["nums"], reverse=problem["kind"] == "add/sub")
+        assert re.search(r"\D+".join(map(str, cued)), episode["turns"][0])
+
+
 def say_a_digit_or_stop():
     params = grpo.Sampler.params
 
