@@ -295,9 +295,10 @@ class Sampler:
 #
 #     sum(p(y) * b * grad(log p(y))) = b * grad(sum(p(y))) = b * grad(1) = 0
 #
-# What is left, r - b, is the *advantage*. PPO trains a second network to predict b. GRPO takes the
-# group's mean, which includes the episode's own reward and so shrinks the gradient by (G - 1) / G.
-# It then divides by the group's standard deviation, so that the reward's scale does not matter:
+# What is left, r - b, is the *advantage*. GRPO's forerunner, PPO, trains a second network to
+# predict b. GRPO takes the group's mean. (That includes the episode's own reward, which only
+# rescales the gradient, by (G - 1) / G.) It then divides by the group's standard deviation, so that
+# the reward's scale does not matter:
 #
 #     A = (r - mean(r)) / std(r)        [1, 0, 0, 0] -> [1.73, -0.58, -0.58, -0.58]
 
@@ -339,7 +340,7 @@ def assign_advantages(groups: Sequence[Group], cfg: Config) -> None:
 
 
 def is_tied(group: Group) -> bool:
-    return not any(np.any(episode.advantage) for episode in group)  # a fork may give A per token
+    return not any(np.any(episode.advantage) for episode in group)  # an edit may give A per token
 
 
 # ---- 4. Loss weights: what counts, and how much --------------------------------------------------
@@ -466,7 +467,7 @@ def grpo_loss(
     #     ratio = p / p_old = exp(logp - old),   and   grad(ratio) = ratio * grad(logp)
     #
     # So we maximize  A * ratio  in place of  A * logp.  On-policy, `old` is logp detached: the
-    # ratio is 1, and its gradient is grad(logp). Far from 1 it is noisy, so each loss limits it.
+    # ratio is 1, and its gradient is grad(logp). Far from 1 it is noisy, hence these limits.
     ratio = (logp - old).exp()
     if cfg.loss == "clip":  # PPO: a token that has moved far enough gets no more gradient
         #     objective = min(ratio * A, clip(ratio, 1 - low, 1 + high) * A)   caps gains only
@@ -767,7 +768,7 @@ def train(
     report.start_clock()
     for step in range(folder.step + 1, cfg.steps + 1):
         while not queue.fill(step, cfg):  # with the defaults, the body runs once a step
-            if sampler.engine.asleep:
+            if sampler.engine.asleep:  # since the last update
                 sync(trainer.model, sampler.llm)  # vLLM gets the newest weights
             problems, label = queue.draw(data, step, cfg)
             groups = sampler.sample(problems, cfg, label)  # G attempts at each, and their rewards

@@ -114,9 +114,9 @@ def kl(answer: Answer) -> None:
     policy, reference = torch.tensor([0.8, 0.1, 0.1]), torch.tensor([0.2, 0.7, 0.1])
     usual = {
         "That can be negative. Add the term that averages 0.": [1.386, -1.946, 0],
-        "d is ref - logp: the policy chose these tokens.": [1.614, 1.089, 0],
+        "The ratio is exp(ref - logp): the policy chose these tokens.": [1.614, 1.089, 0],
         "The estimate must be 0 where the two models agree.": [1.636, 5.054, 1],
-        "Subtract d, rather than add it.": [-2.136, 7.946, 0],
+        "Subtract ref - logp, rather than add it.": [-2.136, 7.946, 0],
     }
     given = f"probabilities {brief(policy)}, and the reference's {brief(reference)}"
     compare(answer(policy.log(), reference.log()), [0.636, 4.054, 0], given, usual)
