@@ -22,7 +22,7 @@ from plumbing.layouts import ID_COLUMN, Columns, Row, labels, one_spaced, presen
 from plumbing.messages import UnusableRow, UserError
 from plumbing.protocols import Problem
 
-NEEDS = "problem (or question, prompt, messages) and answer or solution"
+NEEDS = "problem and answer, or other names that plumbing/layouts/math.toml lists"
 KNOWN = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 NOT_LABELS = {*KNOWN["questions"], *KNOWN["answers"], "system", "context"}
 NUMBERING = re.compile(r"(?ai)((problem|question|exercise|task|item|no|q)\.? )?[\w.#()-]{1,60}")

@@ -45,7 +45,7 @@ def text(cfg: Settings, task: Task, chat: Chat, sizes: Mapping[str, int], step: 
 
 def _prompt(cfg: Settings, task: Task, chat: Chat) -> str:
     """For the made-up problem that a task may give as EXAMPLE, unless --task-args could show."""
-    messages = [{"role": "user", "content": "YOUR PROMPT"}]
+    messages = [{"role": "user", "content": "YOUR PROMPT (the trained wording is left out here)"}]
     if task.example is not None and is_public("task_args", cfg.task_args):
         messages = task.build_prompt(task.example, [])
     return chat.tokenizer.decode(chat.encode(messages))
