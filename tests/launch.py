@@ -3,6 +3,7 @@
 import importlib
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import tempfile
@@ -17,6 +18,8 @@ CONTEXT.set_forkserver_preload(["preload"])
 
 def _enter(module, flags, log, env, before, cwd):
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may be under nohup
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # or in the background
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
