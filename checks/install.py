@@ -46,6 +46,10 @@ def uv_environment(settings: dict[str, str]) -> dict[str, str]:
             variables[variable] = " ".join(settings[name].split())
     if settings.get("find-links"):
         variables["UV_FIND_LINKS"] = ",".join(settings["find-links"].split())
+    # uv leaves compiling to the first import. Where Python may not keep the result, as in many
+    # containers, every start would compile torch and vLLM again.
+    if os.environ.get("PYTHONDONTWRITEBYTECODE"):
+        variables["UV_COMPILE_BYTECODE"] = "1"
     return dict(os.environ) | variables
 
 

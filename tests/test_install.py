@@ -102,6 +102,13 @@ def test_uv_is_told_where_pip_looks(tmp_path, monkeypatch):
     assert found["UV_FIND_LINKS"] == "/one,/two"
 
 
+@pytest.mark.parametrize(("forbidden", "compiles"), [("1", "1"), ("", None)])
+def test_uv_compiles_only_where_python_would_not_keep_bytecode(monkeypatch, forbidden, compiles):
+    monkeypatch.delenv("UV_COMPILE_BYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", forbidden)
+    assert install.uv_environment({}).get("UV_COMPILE_BYTECODE") == compiles
+
+
 def test_pip_installs_from_an_index_that_has_no_uv(tmp_path, monkeypatch):
     (tmp_path / "index/mine").mkdir(parents=True)
     (tmp_path / "index/mine/index.html").write_text('<a href="mine-1-py3-none-any.whl">mine</a>')
