@@ -296,11 +296,14 @@ class Sampler:
 #     sum(p(y) * b * grad(log p(y))) = b * grad(sum(p(y))) = b * grad(1) = 0
 #
 # What is left, r - b, is the *advantage*. GRPO's forerunner, PPO, trains a second network to
-# predict b. GRPO takes the group's mean. (That includes the episode's own reward, which only
-# rescales the gradient, by (G - 1) / G.) It then divides by the group's standard deviation, so that
-# the reward's scale does not matter:
+# predict b. GRPO needs none: it has G attempts at the same problem, and takes their mean reward.
+# It then divides by their standard deviation, so that the reward's scale does not matter:
 #
 #     A = (r - mean(r)) / std(r)        [1, 0, 0, 0] -> [1.73, -0.58, -0.58, -0.58]
+#
+# Strictly, a baseline must not depend on the episode that it judges, and this mean includes that
+# episode's reward. It does no harm: r - mean(r) is just (G - 1) / G times what we would get from
+# the mean of the other episodes alone.
 
 
 def group_advantages(rewards: Tensor, kept: Tensor, scale: bool) -> Tensor:
@@ -340,7 +343,8 @@ def assign_advantages(groups: Sequence[Group], cfg: Config) -> None:
 
 
 def is_tied(group: Group) -> bool:
-    return not any(np.any(episode.advantage) for episode in group)  # an edit may give A per token
+    """Is every advantage 0? With `np.any`, your own edit may give each token its own advantage."""
+    return not any(np.any(episode.advantage) for episode in group)
 
 
 # ---- 4. Loss weights: what counts, and how much --------------------------------------------------
@@ -467,7 +471,9 @@ def grpo_loss(
     #     ratio = p / p_old = exp(logp - old),   and   grad(ratio) = ratio * grad(logp)
     #
     # So we maximize  A * ratio  in place of  A * logp.  On-policy, `old` is logp detached: the
-    # ratio is 1, and its gradient is grad(logp). Far from 1 it is noisy, hence these limits.
+    # ratio is 1, and its gradient is grad(logp), so nothing has changed.
+    #
+    # A ratio far from 1 would let a few tokens decide the update, so each loss below limits it.
     ratio = (logp - old).exp()
     if cfg.loss == "clip":  # PPO: a token that has moved far enough gets no more gradient
         #     objective = min(ratio * A, clip(ratio, 1 - low, 1 + high) * A)   caps gains only
@@ -486,7 +492,10 @@ def grpo_loss(
     # else. So we penalize how far its probabilities have moved from the reference's. That is the
     # KL divergence, the mean of  logp - ref,  which we estimate at each token as
     #
-    #     kl = exp(d) - d - 1,   d = ref - logp    (exp(d) - 1 averages 0, and keeps kl from < 0)
+    #     kl = exp(d) - d - 1,   d = ref - logp
+    #
+    # -d alone has the right mean, but is often negative, which a divergence never is. Adding
+    # exp(d) - 1 cures that, and leaves the mean alone: over sampled tokens, it averages 0.
     d = (ref - logp).clamp(max=10)  # past that, no gradient: one exp(d) would swamp all others
     kl = d.exp() - d - 1
 
@@ -768,7 +777,7 @@ def train(
     report.start_clock()
     for step in range(folder.step + 1, cfg.steps + 1):
         while not queue.fill(step, cfg):  # with the defaults, the body runs once a step
-            if sampler.engine.asleep:  # since the last update
+            if sampler.engine.asleep:  # it has slept through an update, so its weights are gone
                 sync(trainer.model, sampler.llm)  # vLLM gets the newest weights
             problems, label = queue.draw(data, step, cfg)
             groups = sampler.sample(problems, cfg, label)  # G attempts at each, and their rewards

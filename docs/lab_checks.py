@@ -114,7 +114,7 @@ def kl(answer: Answer) -> None:
     policy, reference = torch.tensor([0.8, 0.1, 0.1]), torch.tensor([0.2, 0.7, 0.1])
     usual = {
         "That can be negative. Add the term that averages 0.": [1.386, -1.946, 0],
-        "The ratio is exp(ref - logp): the policy chose these tokens.": [1.614, 1.089, 0],
+        "Use exp(ref - logp), since the policy chose these tokens.": [1.614, 1.089, 0],
         "The estimate must be 0 where the two models agree.": [1.636, 5.054, 1],
         "Subtract ref - logp, rather than add it.": [-2.136, 7.946, 0],
     }

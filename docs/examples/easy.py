@@ -2,8 +2,8 @@
 
     python docs/examples/easy.py TASK FOLDER      # math, code, wordle or wordle-short
 
-FOLDER gets problems.jsonl and demos.jsonl. For math, code and Wordle, a demonstration shows only a
-reply's form: its operator or its guess is random. docs/learning.md has the commands and results.
+FOLDER gets problems.jsonl and demos.jsonl. A demonstration shows only a reply's form: its operator
+or its guess is random. docs/learning.md has the commands and results.
 """
 
 import json
