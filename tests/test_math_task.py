@@ -38,6 +38,15 @@ RIGHT = pairs(r"""
     y=\frac{1}{x} | xy=1
     4:30 | 4: 30
     \text{4:30 p.m.} | 4:30 \text{ p.m.}
+    \text{4:30 p.m.} | 4:30 p.m.
+    \text{4:30 p.m.} | 4:30 \text{ PM}
+    \text{4:30 p.m.} | 4:30
+    4:30 p.m. | \text{4:30 p.m.}
+    4:30 p.m. | 04:30 p.m.
+    4:00 p.m. | 4 p.m.
+    3:4 | \frac{3}{4}
+    25\% | 1:4
+    \text{1st} | 1\text{st}
     \dfrac{9}{7} | 9/7
     025 | 25
     \frac12 | 0.5
@@ -250,6 +259,12 @@ WRONG = pairs(r"""
     52_8 | 52_9
     4:30 | 2:15
     4:30 \text{ p.m.} | 4:30 \text{ a.m.}
+    \text{4:30 p.m.} | \text{4:30 a.m.}
+    \text{4:30 p.m.} | 2:15 p.m.
+    \text{4:30 p.m.} | \frac{2}{15}
+    2:30 (hours) | \frac{1}{15}
+    4:30 p.m. | 4 p.m.
+    10:00 a.m. | 1:00 a.m.
     east | seat
     \text{even} | \text{odd}
     \text{(C)} | \text{(C) or (D)}

@@ -45,7 +45,7 @@ def same_answer(gold: str, answer: str, question: str = "") -> bool:
 
 
 def _as_read(text: str) -> str:
-    r"""What a reader sees, who cannot tell \text{4:30 p.m.} from 4:30 \text{ p.m.}."""
+    r"""What a reader sees, who cannot tell \text{1st} from 1\text{st}."""
     return without_spaces(without_text_commands(text))
 
 
@@ -56,6 +56,9 @@ def _same_quantity(gold: str, answer: str, about_percent: bool) -> bool:
     if not gold or not units.agree(gold_unit, answer_unit):
         return False
 
+    measure = gold_unit.measure or answer_unit.measure
+    if ":" in gold + answer and measure not in ("", "%"):  # a time, since a ratio has no unit
+        return _as_time(gold) == _as_time(answer)
     if answer_unit.measure == "%" and gold_unit.measure != "%" and not about_percent:
         return equal(parse(gold), parse(answer) / 100)
     if _same_value(gold, answer):
@@ -63,6 +66,11 @@ def _same_quantity(gold: str, answer: str, about_percent: bool) -> bool:
     if gold_unit.measure == "%" and answer_unit == units.Unit():
         return equal(parse(gold) / 100, parse(answer))
     return False
+
+
+def _as_time(text: str) -> str:
+    """04:00, 4:00 and 4 are one time."""
+    return re.sub(r"^0(?=\d)|(?::00)+$", "", without_spaces(text))
 
 
 def _without_name(text: str, other: str) -> str:
