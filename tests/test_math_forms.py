@@ -262,6 +262,8 @@ FORMS = pairs(r"""
     \sqrt{N} | sqrt(N)
     \frac{N}{10} | Ne-1
     N0 | Ne+1
+    \text{4:N p.m.} | 4:N PM
+    N (hours) | N:00
 """)
 
 

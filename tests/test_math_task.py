@@ -265,6 +265,9 @@ WRONG = pairs(r"""
     2:30 (hours) | \frac{1}{15}
     4:30 p.m. | 4 p.m.
     10:00 a.m. | 1:00 a.m.
+    4 cm | 4:00
+    \$4 | 4:00
+    60^\circ | 60:00
     east | seat
     \text{even} | \text{odd}
     \text{(C)} | \text{(C) or (D)}

@@ -57,8 +57,10 @@ def _same_quantity(gold: str, answer: str, about_percent: bool) -> bool:
         return False
 
     measure = gold_unit.measure or answer_unit.measure
-    if ":" in gold + answer and measure not in ("", "%"):  # a time, since a ratio has no unit
-        return _as_time(gold) == _as_time(answer)
+    if ":" in gold + answer and measure not in ("", "%"):  # with a unit, it is no ratio
+        if measure in units.TABLE["clock"]:
+            return _as_time(gold) == _as_time(answer)
+        return without_spaces(gold) == without_spaces(answer)
     if answer_unit.measure == "%" and gold_unit.measure != "%" and not about_percent:
         return equal(parse(gold), parse(answer) / 100)
     if _same_value(gold, answer):
