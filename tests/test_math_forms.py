@@ -264,6 +264,8 @@ FORMS = pairs(r"""
     N0 | Ne+1
     \text{4:N p.m.} | 4:N PM
     N (hours) | N:00
+    N:7 (boys to girls) | \frac{N}{7}
+    2:3:N | 2 : 3 : N
 """)
 
 

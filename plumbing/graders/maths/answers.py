@@ -9,7 +9,7 @@ answer's letter, name and unit ourselves, compare each of them, and parse all th
 import re
 from functools import partial
 
-from plumbing.graders.maths import choices, units
+from plumbing.graders.maths import choices, colons, units
 from plumbing.graders.maths.parsing import INEQUALITY, has_float, parse
 from plumbing.graders.maths.spelling import (
     plain_text_as_latex,
@@ -32,8 +32,7 @@ def same_answer(gold: str, answer: str, question: str = "") -> bool:
     gold, answer = tidy(gold), tidy(answer)
     if _as_read(gold) and _as_read(gold) == _as_read(answer):
         return True
-    about_percent = "%" in question or "percent" in question.lower()
-    same = partial(_same_quantity, about_percent=about_percent)
+    same = partial(_same_quantity, question=question)
 
     options = choices.read_options(question)
     right, given = choices.read_choice(gold, options), choices.read_choice(answer, options)
@@ -49,18 +48,20 @@ def _as_read(text: str) -> str:
     return without_spaces(without_text_commands(text))
 
 
-def _same_quantity(gold: str, answer: str, about_percent: bool) -> bool:
+def _same_quantity(gold: str, answer: str, question: str) -> bool:
     gold, answer = _without_name(gold, answer), _without_name(answer, gold)
     gold, gold_unit = units.split_unit(gold)
     answer, answer_unit = units.split_unit(answer)
     if not gold or not units.agree(gold_unit, answer_unit):
         return False
+    if _is_words(gold) or _is_words(answer):  # as maths, `seat` would equal `east`
+        return _same_words(gold, answer)
 
-    measure = gold_unit.measure or answer_unit.measure
-    if ":" in gold + answer and measure not in ("", "%"):  # with a unit, it is no ratio
-        if measure in units.TABLE["clock"]:
-            return _as_time(gold) == _as_time(answer)
-        return without_spaces(gold) == without_spaces(answer)
+    unit = answer_unit if gold_unit == units.Unit() else gold_unit
+    if ":" in gold + answer and not colons.is_division(gold, answer, unit, question):
+        return colons.same_terms(gold, answer, unit)
+
+    about_percent = "%" in question or "percent" in question.lower()
     if answer_unit.measure == "%" and gold_unit.measure != "%" and not about_percent:
         return equal(parse(gold), parse(answer) / 100)
     if _same_value(gold, answer):
@@ -68,11 +69,6 @@ def _same_quantity(gold: str, answer: str, about_percent: bool) -> bool:
     if gold_unit.measure == "%" and answer_unit == units.Unit():
         return equal(parse(gold) / 100, parse(answer))
     return False
-
-
-def _as_time(text: str) -> str:
-    """04:00, 4:00 and 4 are one time."""
-    return re.sub(r"^0(?=\d)|(?::00)+$", "", without_spaces(text))
 
 
 def _without_name(text: str, other: str) -> str:
@@ -89,10 +85,6 @@ def _without_name(text: str, other: str) -> str:
 def _same_value(gold: str, answer: str) -> bool:
     if without_spaces(gold) == without_spaces(answer):
         return True
-    if _is_words(gold) or _is_words(answer):  # as maths, `seat` would equal `east`
-        return _same_words(gold, answer)
-    if ":" in gold and ":" in answer:
-        return False  # parsed as ratios, the times 4:30 and 2:15 would be equal
 
     gold, answer = _with_exponents(plain_text_as_latex(gold), plain_text_as_latex(answer))
     if equal(parse(gold), parse(answer)):
