@@ -20,10 +20,13 @@ RIGHT = pairs(r"""
     \text{3:4} | 3/4
     3:4 (boys to girls) | 3:4
     3:4 (boys to girls) | 3/4
-    3:4 | 3:4 \text{ (boys to girls)}
-    9:16 | 9/16
-    2/3 | 12:18
-    1:10 | 10\%
+    3:4 (boys to girls) | 3:4 \text{ (boys to girls)}
+    1:50000 | 1:50,000
+    1:\sqrt{2} | 1 : \sqrt2
+    3:00 PM | 3 \text{ o'clock}
+    3 | 3 \text{ o'clock}
+    4:30 p.m. | 4:30:00 PM
+    00:30 | 12:30 AM
     1:100 | 0.01
 """)
 
@@ -42,7 +45,17 @@ WRONG = pairs(r"""
     1:00 | 1\%
     4:00 | 4 cm
     4:00 | 4 apples
-    4 | 4:00
+    4 | 4:01
+    4 | 8:02
+    2 | 14:00 p.m.
+    04:30 | 4:30 PM
+    00:30 | 0:30 PM
+    4:30 p.m. | 04:30
+    7:30 | 19:30 PM
+    2:30 | 2:30:00
+    3:4 | 3:4 \text{ (losses to wins)}
+    3:4 | 6:8
+    1:2, 3:4 | 1:3, 2:4
     4:30, 5:30 | 2/15, 1/6
     3:4 (boys to girls) | 4:3
     3:4 (boys to girls) | 3:4 (girls to boys)
@@ -65,17 +78,20 @@ def test_another_time_or_ratio_is_not_rewarded(gold, answer):
     ("question", "is_ratio"),
     [
         ("What time does the train leave?", False),
-        ("The train was due at 9:00 and is 16 late. Fill in the board.", False),
+        ("Sam begins at ten and works 15 mins. Give the finish.", False),
+        ("The ratio of their speeds is 2:3. At what time does Bo arrive?", False),
         ("Find the ratio of Ann's time to Bob's.", True),
-        ("The sides are 3 and 4. Compare the areas of the squares.", True),
+        ("In triangle ABC, AD:DB = 10:5. Find AD:AB.", True),
+        ("When both have left, how do their shares compare? Answer as $a:b$.", True),
     ],
 )
 def test_the_question_decides_a_reference_that_could_be_either(question, is_ratio):
-    assert score("9:16", box(r"\frac{9}{16}"), question) == is_ratio
-    assert score("9:16", box("9:16"), question) == 1
+    assert score("10:15", box(r"\frac{2}{3}"), question) == is_ratio
+    assert score(r"\frac{2}{3}", box("10:15"), question) == is_ratio
+    assert score("10:15", box("10:15"), question) == 1
 
 
-@pytest.mark.parametrize("form", ["{h}:{m:02}pm", "{h:02}:{m:02}", "{h}{{:}}{m:02}", "{H}:{m:02}"])
+@pytest.mark.parametrize("form", ["{h}:{m:02}pm", "{h}{{:}}{m:02}", "{H}:{m:02}"])
 def test_in_each_form_the_same_time_is_rewarded_and_another_never(form):
     rng = random.Random(form)
     for _ in range(10):

@@ -49,17 +49,20 @@ def _as_read(text: str) -> str:
 
 
 def _same_quantity(gold: str, answer: str, question: str) -> bool:
+    """Take off names and units, then compare what is left as times, ratios or values."""
+    gold = colons.without_label(gold)
     gold, answer = _without_name(gold, answer), _without_name(answer, gold)
     gold, gold_unit = units.split_unit(gold)
     answer, answer_unit = units.split_unit(answer)
     if not gold or not units.agree(gold_unit, answer_unit):
         return False
-    if _is_words(gold) or _is_words(answer):  # as maths, `seat` would equal `east`
-        return _same_words(gold, answer)
 
-    unit = answer_unit if gold_unit == units.Unit() else gold_unit
-    if ":" in gold + answer and not colons.is_division(gold, answer, unit, question):
-        return colons.same_terms(gold, answer, unit)
+    if ":" in gold + answer and not _is_words(gold):
+        has_measure = not {gold_unit.measure, answer_unit.measure} <= {"", "%"}
+        if has_measure or any(colons.may_be_time(text, question) for text in (gold, answer)):
+            return colons.same_time(gold, gold_unit, answer, answer_unit)
+        if (gold + answer).count(":") > 1:  # a single ratio goes on, and is parsed as a fraction
+            return _same_terms(gold, answer)
 
     about_percent = "%" in question or "percent" in question.lower()
     if answer_unit.measure == "%" and gold_unit.measure != "%" and not about_percent:
@@ -69,6 +72,14 @@ def _same_quantity(gold: str, answer: str, question: str) -> bool:
     if gold_unit.measure == "%" and answer_unit == units.Unit():
         return equal(parse(gold) / 100, parse(answer))
     return False
+
+
+def _same_terms(gold: str, answer: str) -> bool:
+    """6:8 is not 3:4, since the question may be to simplify it."""
+    if gold.count(":") != 1 or answer.count(":") != 1:  # 1:2:3, or a list of ratios
+        return without_spaces(gold) == without_spaces(answer)
+    terms = zip(gold.split(":"), answer.split(":"))
+    return all(_same_value(right.strip(), given.strip()) for right, given in terms)
 
 
 def _without_name(text: str, other: str) -> str:
@@ -85,6 +96,8 @@ def _without_name(text: str, other: str) -> str:
 def _same_value(gold: str, answer: str) -> bool:
     if without_spaces(gold) == without_spaces(answer):
         return True
+    if _is_words(gold) or _is_words(answer):  # as maths, `seat` would equal `east`
+        return _same_words(gold, answer)
 
     gold, answer = _with_exponents(plain_text_as_latex(gold), plain_text_as_latex(answer))
     if equal(parse(gold), parse(answer)):

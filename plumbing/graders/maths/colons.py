@@ -1,48 +1,62 @@
 """Times and ratios. The parser takes any colon for a division, and so 4:30 for 2/15."""
 
-import math
 import re
+from typing import NamedTuple
 
 from plumbing.graders.maths import units
 from plumbing.graders.maths.spelling import without_spaces
 
-CLOCK = r"(\d\d?):([0-5]\d)(:[0-5]\d)?"
-ABOUT_TIME = r"(?i)\b(?:time|when|clock|hours?|minutes?|[ap]\.?m)\b|\d:\d\d"
-ABOUT_RATIO = r"(?i)\b(?:ratio|odds)\b"
+CLOCK = r"(\d\d?)(?::([0-5]\d)(?::([0-5]\d))?)?"  # 4, 4:30 or 4:30:15
+ASKS_FOR_TIME = r"(?i)\b(?:what|which) (?:time|hour)\b|\bwhat is the time\b"
+# By a word, or by a form such as x:y or AD:AB.
+ASKS_FOR_RATIO = r"""(?x) (?i:\b(?:ratios?|odds|proportion|scale)\b) | 比
+    | \b(?:[a-z]|[A-Z]{2,4}) \ ?:\ ? (?:[a-z]|[A-Z]{2,4})\b"""
+LABELLED_RATIO = r"(\d+ ?: ?\d+) ?(?:\\text\{ ?)?\([A-Za-z ]+ to [A-Za-z ]+\)\}?"
 
 
-def is_division(gold: str, answer: str, unit: units.Unit, question: str) -> bool:
-    """Whether one side is a ratio of two terms, and the other a number that it may stand for."""
-    if (gold + answer).count(":") != 1 or unit.measure not in ("", "%"):
+class Time(NamedTuple):
+    hour: int  # as written
+    hour_of_day: int | None  # from 0 to 23, or None if either half of the day may be meant
+    minutes: str
+    seconds: str
+
+
+def without_label(gold: str) -> str:
+    """The 3:4 of `3:4 (boys to girls)`. Only for a reference: a reply's label may be reversed."""
+    labelled = re.fullmatch(LABELLED_RATIO, gold)
+    return labelled[1] if labelled else gold
+
+
+def may_be_time(text: str, question: str) -> bool:
+    """What looks like a time, such as 9:16, is a ratio only where the question asks for one."""
+    if not re.search(r"(?<![\d.])\d\d?:[0-5]\d(?![\d,.]?\d)", without_spaces(text)):
         return False
-    return not _is_time(gold, question)
+    return bool(re.search(ASKS_FOR_TIME, question)) or not re.search(ASKS_FOR_RATIO, question)
 
 
-def same_terms(gold: str, answer: str, unit: units.Unit) -> bool:
-    """Term for term, as written, except that a time has several spellings."""
-    gold, answer = without_spaces(gold), without_spaces(answer)
-    if unit == units.Unit() or unit.measure in units.TABLE["clock"]:
-        return _shortest(gold, unit) == _shortest(answer, unit)
-    return gold == answer
-
-
-def _is_time(gold: str, question: str) -> bool:
-    clock = re.fullmatch(CLOCK, without_spaces(gold))
-    if not clock:
+def same_time(gold: str, gold_unit: units.Unit, answer: str, answer_unit: units.Unit) -> bool:
+    right, given = _read_time(gold, gold_unit), _read_time(answer, answer_unit)
+    if not right or not given:
+        return without_spaces(gold) == without_spaces(answer)
+    if right.minutes != given.minutes or right.seconds != given.seconds:
         return False
-    hours, minutes = clock[1], clock[2]
-    # A reference would give a ratio in lowest terms and with no leading zero, as in 9:16.
-    if hours.startswith("0") or minutes.startswith("0") or math.gcd(int(hours), int(minutes)) > 1:
-        return True
-    return bool(re.search(ABOUT_TIME, question)) and not re.search(ABOUT_RATIO, question)
+    if right.hour_of_day is None or given.hour_of_day is None:
+        return right.hour == given.hour
+    return right.hour_of_day == given.hour_of_day
 
 
-def _shortest(time: str, unit: units.Unit) -> str:
-    """04:00 and 4:00 become 4, and so does 16:00 where either side says p.m."""
-    clock = re.fullmatch(CLOCK, time)
-    if not clock:
-        return time
-    hours, minutes, seconds = int(clock[1]), clock[2], clock[3] or ""
-    if unit.measure == "pm" and 12 < hours < 24:
-        hours -= 12
-    return re.sub("(?::00)+$", "", f"{hours}:{minutes}{seconds}")
+def _read_time(text: str, unit: units.Unit) -> Time | None:
+    clock = re.fullmatch(CLOCK, without_spaces(text))
+    has_other_unit = unit != units.Unit() and unit.measure not in units.TABLE["clock"]
+    if not clock or has_other_unit:
+        return None
+    hour, minutes, seconds = int(clock[1]), clock[2] or "00", clock[3] or ""
+
+    hour_of_day = None
+    if unit.measure in ("am", "pm"):
+        seconds = seconds.removeprefix("00")  # elsewhere, 2:30 may be minutes and seconds
+        if hour <= 12:
+            hour_of_day = hour % 12 + (12 if unit.measure == "pm" else 0)
+    elif hour > 12 or clock[1].startswith("0"):
+        hour_of_day = hour
+    return Time(hour, hour_of_day, minutes, seconds)

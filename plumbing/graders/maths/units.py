@@ -14,7 +14,6 @@ for spellings in TABLE["measures"]:
 PERCENT = r"([^%]+?) ?(?:\\?%|\(\\?%\)|\(?per ?cent\)?|\\text\{ ?(?:per ?cent|\\?%) ?\})"
 DEGREES = r"([^a-z]+|[^,]*\})\s*\^\s*(?:\\circ|\{\\circ\})"
 NUMBER_BASE = r"(-?\d[\dA-F.]*)_\{?(\d+)\}?"
-RATIO = r"(\d+ ?: ?\d+) ?(?:\\text\{ ?)?\(([A-Za-z ]+ to [A-Za-z ]+)\)\}?"  # 3:4 (boys to girls)
 
 # A value, the words after it, and their power.
 WORDS = r"[A-Za-z][A-Za-z .'&/-]*"
@@ -40,9 +39,6 @@ def split_unit(text: str) -> tuple[str, Unit]:
     found = re.fullmatch(NUMBER_BASE, text)
     if found:
         return found[1], Unit(f"base {found[2]}")
-    found = re.fullmatch(RATIO, text)
-    if found:
-        return found[1], Unit(nouns=frozenset([found[2].lower()]))  # one noun, since order counts
 
     text, currency = _split_currency(text)
     value, words, power = _split_words(text)
