@@ -58,10 +58,11 @@ def _same_quantity(gold: str, answer: str, question: str) -> bool:
         return False
 
     if ":" in gold + answer and not _is_words(gold):
-        has_measure = not {gold_unit.measure, answer_unit.measure} <= {"", "%"}
-        if has_measure or any(colons.may_be_time(text, question) for text in (gold, answer)):
+        gold_is_time = colons.may_be_time(gold, gold_unit, question)
+        answer_is_time = colons.may_be_time(answer, answer_unit, question)
+        if gold_is_time or answer_is_time:
             return colons.same_time(gold, gold_unit, answer, answer_unit)
-        if (gold + answer).count(":") > 1:  # a single ratio goes on, and is parsed as a fraction
+        if gold.count(":") + answer.count(":") > 1:  # a lone ratio is parsed below, as a fraction
             return _same_terms(gold, answer)
 
     about_percent = "%" in question or "percent" in question.lower()

@@ -7,6 +7,7 @@ from plumbing.graders.maths import units
 from plumbing.graders.maths.spelling import without_spaces
 
 CLOCK = r"(\d\d?)(?::([0-5]\d)(?::([0-5]\d))?)?"  # 4, 4:30 or 4:30:15
+LOOKS_LIKE_TIME = r"(?<![\d.])\d\d?:[0-5]\d(?![\d,.]?\d)"  # holds 9:16, and not 3:4 or 1:50,000
 ASKS_FOR_TIME = r"(?i)\b(?:what|which) (?:time|hour)\b|\bwhat is the time\b"
 # By a word, or by a form such as x:y or AD:AB.
 ASKS_FOR_RATIO = r"""(?x) (?i:\b(?:ratios?|odds|proportion|scale)\b) | 比
@@ -27,14 +28,19 @@ def without_label(gold: str) -> str:
     return labelled[1] if labelled else gold
 
 
-def may_be_time(text: str, question: str) -> bool:
+def may_be_time(text: str, unit: units.Unit, question: str) -> bool:
     """What looks like a time, such as 9:16, is a ratio only where the question asks for one."""
-    if not re.search(r"(?<![\d.])\d\d?:[0-5]\d(?![\d,.]?\d)", without_spaces(text)):
+    if unit.measure not in ("", "%"):  # a ratio has no unit
+        return True
+    if not re.search(LOOKS_LIKE_TIME, without_spaces(text)):
         return False
-    return bool(re.search(ASKS_FOR_TIME, question)) or not re.search(ASKS_FOR_RATIO, question)
+    if re.search(ASKS_FOR_TIME, question):
+        return True
+    return not re.search(ASKS_FOR_RATIO, question)
 
 
 def same_time(gold: str, gold_unit: units.Unit, answer: str, answer_unit: units.Unit) -> bool:
+    """What is no time after all, such as 4:00 cm, must match as written."""
     right, given = _read_time(gold, gold_unit), _read_time(answer, answer_unit)
     if not right or not given:
         return without_spaces(gold) == without_spaces(answer)
