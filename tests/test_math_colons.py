@@ -55,6 +55,7 @@ WRONG = pairs(r"""
     2:30 | 2:30:00
     3:4 | 3:4 \text{ (losses to wins)}
     3:4 | 6:8
+    3:4 | 3:4 cm
     1:2, 3:4 | 1:3, 2:4
     4:30, 5:30 | 2/15, 1/6
     3:4 (boys to girls) | 4:3
@@ -80,6 +81,7 @@ def test_another_time_or_ratio_is_not_rewarded(gold, answer):
         ("What time does the train leave?", False),
         ("Sam begins at ten and works 15 mins. Give the finish.", False),
         ("The ratio of their speeds is 2:3. At what time does Bo arrive?", False),
+        ("The ratio of their speeds is 2:3. When does Bo arrive?", False),
         ("Find the ratio of Ann's time to Bob's.", True),
         ("In triangle ABC, AD:DB = 10:5. Find AD:AB.", True),
         ("When both have left, how do their shares compare? Answer as $a:b$.", True),
@@ -89,6 +91,7 @@ def test_the_question_decides_a_reference_that_could_be_either(question, is_rati
     assert score("10:15", box(r"\frac{2}{3}"), question) == is_ratio
     assert score(r"\frac{2}{3}", box("10:15"), question) == is_ratio
     assert score("10:15", box("10:15"), question) == 1
+    assert score("10:15", box("10:15 AM"), question) == (not is_ratio)
 
 
 @pytest.mark.parametrize("form", ["{h}:{m:02}pm", "{h}{{:}}{m:02}", "{H}:{m:02}"])

@@ -60,6 +60,8 @@ def _same_quantity(gold: str, answer: str, question: str) -> bool:
     if ":" in gold + answer and not _is_words(gold):
         gold_is_time = colons.may_be_time(gold, gold_unit, question)
         answer_is_time = colons.may_be_time(answer, answer_unit, question)
+        if ":" in gold and answer_is_time and not gold_is_time:
+            return False  # the ratio 9:16 is not 9:16 a.m.
         if gold_is_time or answer_is_time:
             return colons.same_time(gold, gold_unit, answer, answer_unit)
         if gold.count(":") + answer.count(":") > 1:  # a lone ratio is parsed below, as a fraction

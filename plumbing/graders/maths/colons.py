@@ -8,7 +8,9 @@ from plumbing.graders.maths.spelling import without_spaces
 
 CLOCK = r"(\d\d?)(?::([0-5]\d)(?::([0-5]\d))?)?"  # 4, 4:30 or 4:30:15
 LOOKS_LIKE_TIME = r"(?<![\d.])\d\d?:[0-5]\d(?![\d,.]?\d)"  # holds 9:16, and not 3:4 or 1:50,000
-ASKS_FOR_TIME = r"(?i)\b(?:what|which) (?:time|hour)\b|\bwhat is the time\b"
+ASKS_FOR_TIME = (
+    r"(?i)\b(?:what|which) (?:time|hour)\b|\bwhat is the time\b|\bwhen (?:does|do|did|will)\b"
+)
 # By a word, or by a form such as x:y or AD:AB.
 ASKS_FOR_RATIO = r"""(?x) (?i:\b(?:ratios?|odds|proportion|scale)\b) | 比
     | \b(?:[a-z]|[A-Z]{2,4}) \ ?:\ ? (?:[a-z]|[A-Z]{2,4})\b"""
