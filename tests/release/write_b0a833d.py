@@ -1,0 +1,49 @@
+"""Write b0a833d.tar.xz. In a checkout of that release: `python PATH/write_b0a833d.py OUT.tar.xz`.
+
+The inputs are those of write_dca1c2f.py. Each run stops at step 2, most of them in mid-queue.
+"""
+
+import shutil
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import write_dca1c2f as earlier
+
+QUEUE = "--steps-per-sample 3"
+RUNS = {
+    "full": f"--task countdown --data puzzles.jsonl --overlong-tokens 8 {QUEUE}",
+    "lora": f"{earlier.OWN} --lora-rank 4 {QUEUE} --tied resample",
+    "curriculum": f"{earlier.OWN} --curriculum measure --eval-data more.jsonl --eval-by level",
+    "python": earlier.RUNS["python"],
+    "fork": f"{earlier.RUNS['fork']} {QUEUE}",
+}
+
+
+def tidy(home):
+    """The runs name their inputs by whole paths, which become relative. One source/ is enough."""
+    earlier.tidy(home)
+    for path in home.glob("runs/*/config.json"):
+        text = path.read_text().replace(f"{home}/", "")
+        path.write_text(text.replace(f"{Path.cwd()}/", ""))
+    for name in RUNS.keys() - {"full"}:
+        shutil.rmtree(home / "runs" / name / "source/plumbing")
+
+
+def main(archive):
+    earlier.RUNS = RUNS
+    with tempfile.TemporaryDirectory() as scratch:
+        home = Path(scratch).resolve()
+        sys.path[:0] = [str(Path.cwd()), str(Path.cwd() / "tests"), str(home)]
+        earlier.write_inputs(home)
+        for name in RUNS:
+            earlier.write_run(name, home)
+        tidy(home)
+        with tarfile.open(archive, "w:xz") as tar:
+            for path in sorted(home.iterdir()):
+                tar.add(path, path.name)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
