@@ -50,7 +50,7 @@ from plumbing.run.folder import RunFolder
 from plumbing.run.metrics import UpdateMetrics, eval_metrics
 from plumbing.run.report import Report
 from plumbing.tasks import Task, eval_samples
-from plumbing.weights import fp32_head, plain_weights
+from plumbing.weights import fp32_head, fuse_norms, plain_weights
 
 # ---- 1. Config -----------------------------------------------------------------------------------
 # Each field is a flag. Skip them at first: the sections below explain their terms.
@@ -520,6 +520,8 @@ def load_model(cfg: Config, device: torch.device) -> Any:
     model: Any = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, attn_implementation=attention
     )
+    if device.type == "cuda":
+        fuse_norms(model)
     return model.to(device)
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from plumbing.exits import check_alive
 from plumbing.messages import UserError
+
+PLAIN_NORMS = ("LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm")
 
 
 @torch.no_grad()
@@ -57,6 +60,17 @@ def fp32_head(model: Any) -> AbstractContextManager[Any]:
         return F.linear(hidden.float(), head.weight.float(), bias)
 
     return patch.object(head, "forward", forward)
+
+
+def fuse_norms(model: Any) -> None:
+    """transformers' RMSNorm is eight kernels, most in float32. On a GPU, torch's own is one."""
+    for layer in model.modules():
+        if type(layer).__name__ in PLAIN_NORMS:
+            layer.forward = partial(_rms_norm, layer)
+
+
+def _rms_norm(layer: Any, hidden: Tensor) -> Tensor:
+    return F.rms_norm(hidden, layer.weight.shape, layer.weight, layer.variance_epsilon)
 
 
 def save_model(model: Any, tokenizer: Any, stop_tokens: Sequence[int], folder: Path) -> None:

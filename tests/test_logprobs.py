@@ -3,7 +3,7 @@ from unittest.mock import Mock, patch
 
 import pytest
 import torch
-from helpers import config, episode, relative_gap, stock_logprobs, stock_model
+from helpers import config, disturb, episode, relative_gap, stock_logprobs, stock_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from textbook import textbook_varlen
@@ -12,6 +12,7 @@ import nano_grpo as grpo
 from checks.tiny import tiny_model
 from plumbing import memory, model_types, process, tree
 from plumbing.messages import UserError
+from plumbing.weights import fuse_norms
 
 CPU = torch.device("cpu")
 # Few distinct tokens, so that episodes share beginnings, repeat and contain each other.
@@ -205,3 +206,16 @@ def test_the_start_compares_the_tree_with_the_padded_pass(tiny, monkeypatch, dty
     with pytest.raises(UserError, match="--no-prefix-tree"):
         tree.compare(*arguments, cfg)
     tree.compare(*arguments, config(tiny, prefix_tree=False))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+def test_a_gpus_fused_norms_give_the_stock_gradient(kind, tmp_path):
+    folder, gradients = tiny_model(tmp_path, kind), []
+    fused = stock_model(folder)
+    fuse_norms(fused)
+    assert "forward" in vars(fused.model.norm)
+    for model in (fused, stock_model(folder)):
+        disturb(model)
+        stock_logprobs(model, [5, 6, 7, 8]).sum().backward()
+        gradients.append({name: weight.grad for name, weight in model.named_parameters()})
+    assert relative_gap(*gradients) < 1e-5
