@@ -25,9 +25,9 @@ from plumbing.graders.code_layouts import checked_tests
 from plumbing.messages import UserError
 from plumbing.sandbox import Limits, tested_pool
 
-__all__ = ["build_prompt", "reward"]
+__all__ = ["LAYOUT", "build_prompt", "reward"]
 
-LAYOUT = "code"  # how a dataset's rows become problems: plumbing/layouts/code.py
+LAYOUT = "code"  # how a dataset's rows become problems: plumbing/data/layouts/code.py
 EXAMPLE = {  # a made-up problem, for the model card
     "problem": "Print the sum of two numbers.",
     "tests": {"inputs": ["1 2\n"], "outputs": ["3\n"]},

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-__all__ = ["build_prompt", "reward"]
+__all__ = ["LAYOUT", "build_prompt", "reward"]
 
-LAYOUT = "countdown"  # how a dataset's rows become problems: plumbing/layouts/countdown.py
+LAYOUT = "countdown"  # how a dataset's rows become problems: plumbing/data/layouts/countdown.py
 EXAMPLE = {"nums": [9, 8], "target": 17}  # a made-up problem, for the model card
 
 RULES = (

@@ -24,19 +24,20 @@ import tyro
 from tqdm import tqdm
 
 import nano_grpo
-from plumbing import engine, exits, memory, models, process
 from plumbing.evaluation import protocol, results, subject, summary
 from plumbing.evaluation.candidates import Candidate, with_room_to_swap
-from plumbing.evaluation.comparison import compare
-from plumbing.evaluation.episodes import write_page
 from plumbing.evaluation.exams import Exam, Examination
-from plumbing.evaluation.folder import claim
 from plumbing.evaluation.options import Options, check
 from plumbing.evaluation.results import Results
 from plumbing.evaluation.subject import Subject
 from plumbing.messages import say
-from plumbing.protocols import Groups
-from plumbing.run import source
+from plumbing.preflight import memory
+from plumbing.reports.comparison import compare
+from plumbing.reports.episodes import write_page
+from plumbing.reports.folder import claim
+from plumbing.storage import source
+from plumbing.training import engine, exits, models, process
+from plumbing.training.protocols import Groups
 
 EPISODES_AT_ONCE = 256  # what vLLM's batch and cache are sized for
 

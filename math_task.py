@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from plumbing.graders import after_thinking
 from plumbing.graders.maths import equivalent
 
-__all__ = ["build_prompt", "reward"]
+__all__ = ["LAYOUT", "build_prompt", "reward"]
 
-LAYOUT = "math"  # how a dataset's rows become problems: plumbing/layouts/math.py
+LAYOUT = "math"  # how a dataset's rows become problems: plumbing/data/layouts/math.py
 EXAMPLE = {"problem": "What is 2/4 in lowest terms?", "answer": "1/2"}  # for the model card
 
 INSTRUCTION = r"Please reason step by step, and put your final answer within \boxed{}."

@@ -40,17 +40,18 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from plumbing import engine, exits, memory, model_types, models, process, ranks, settings, tree
-from plumbing.chat import Chat
-from plumbing.clock import timed
 from plumbing.data import Data
 from plumbing.messages import say
-from plumbing.protocols import Problem
-from plumbing.run.folder import RunFolder
-from plumbing.run.metrics import UpdateMetrics, eval_metrics
-from plumbing.run.report import Report
-from plumbing.tasks import Task, eval_samples
-from plumbing.weights import fp32_head, fuse_norms, plain_weights
+from plumbing.preflight import memory, model_types
+from plumbing.reports.report import Report
+from plumbing.training import engine, exits, models, process, ranks, settings, tree
+from plumbing.training.chat import Chat
+from plumbing.training.clock import timed
+from plumbing.training.folder import RunFolder
+from plumbing.training.metrics import UpdateMetrics, eval_metrics
+from plumbing.training.protocols import Problem
+from plumbing.training.tasks import Task, eval_samples
+from plumbing.training.weights import fp32_head, fuse_norms, plain_weights
 
 # ---- 1. Config -----------------------------------------------------------------------------------
 # Each field is a flag. Skip them at first: the sections below explain their terms.

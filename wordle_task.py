@@ -13,9 +13,9 @@ from plumbing.graders import after_thinking
 from plumbing.graders.words import is_word
 from plumbing.messages import UserError
 
-__all__ = ["build_prompt", "reward"]
+__all__ = ["LAYOUT", "build_prompt", "reward"]
 
-LAYOUT = "wordle"  # how a dataset's rows become problems: plumbing/layouts/wordle.py
+LAYOUT = "wordle"  # how a dataset's rows become problems: plumbing/data/layouts/wordle.py
 EXAMPLE = {"word": "heart"}  # a made-up problem, for the model card
 
 MAX_TURNS = 6

@@ -18,7 +18,8 @@ import numpy as np
 
 import nano_grpo as grpo
 from checks import rehearse
-from plumbing import exits, memory, process
+from plumbing.preflight import memory
+from plumbing.training import exits, process
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from plumbing import exits
-from plumbing.figures import STYLE
 from plumbing.messages import UserError, choices
-from plumbing.run.format import read_config, read_log
+from plumbing.reports.figures import STYLE
+from plumbing.storage.format import read_config, read_log
+from plumbing.training import exits
 
 COSTS = {"steps": "Training steps", "episodes": "Episodes", "passes": "Decoding passes"}
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from plumbing import process
-from plumbing.memory import GIB
+from plumbing.preflight.memory import GIB
+from plumbing.training import process
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import nano_grpo as grpo
-from plumbing.run.metrics import flatten
+from plumbing.training.metrics import flatten
 
 EPISODES_PER_MICRO_BATCH = 4
 

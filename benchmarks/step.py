@@ -8,7 +8,7 @@ import tyro
 
 import nano_grpo as grpo
 from benchmarks import measure
-from plumbing import models, process, settings
+from plumbing.training import models, process, settings
 
 
 def our_step(sampler: grpo.Sampler, trainer: grpo.Trainer, problems: Any, cfg: grpo.Config) -> None:

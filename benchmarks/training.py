@@ -22,7 +22,8 @@ from benchmarks import measure
 from benchmarks.episodes import SHAPES, Shape, synthetic_groups
 from benchmarks.padded import padded_update
 from checks.shapes import QWEN_3B
-from plumbing import memory, process, tree
+from plumbing.preflight import memory
+from plumbing.training import process, tree
 
 EVERY = 97  # gradients are compared on one element in so many
 

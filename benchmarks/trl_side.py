@@ -12,8 +12,8 @@ from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 import nano_grpo as grpo
-from plumbing import process
-from plumbing.run.metrics import flatten
+from plumbing.training import process
+from plumbing.training.metrics import flatten
 
 # With these, which our own start-up sets, TRL would wrap its model for several ranks.
 for _name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):

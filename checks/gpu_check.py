@@ -21,9 +21,10 @@ import torch
 import nano_grpo as grpo
 from benchmarks import measure
 from checks import shapes
-from plumbing import exits, memory, process, settings, tree
-from plumbing.memory import GIB
-from plumbing.run.format import read_log
+from plumbing.preflight import memory
+from plumbing.preflight.memory import GIB
+from plumbing.storage.format import read_log
+from plumbing.training import exits, process, settings, tree
 
 DEFAULTS = [
     *("--task", "countdown", "--data", "countdown-builtin", "--model", "Qwen/Qwen2.5-0.5B"),

@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 from checks.tiny import TYPES, letter_flags, tiny_model
-from plumbing import process
-from plumbing.run.format import read_log
+from plumbing.storage.format import read_log
+from plumbing.training import process
 
 TRAINER = Path(__file__).parent.parent / "nano_grpo.py"
 

@@ -7,7 +7,6 @@ allows. It fails on a mixed device or dtype, and on a peak above --dry-run's est
     python -m checks.rehearse my_grpo.py --recipe countdown    a fork, and any of its flags
 """
 
-import importlib.util
 import math
 import os
 import sys
@@ -27,12 +26,10 @@ import torch
 
 from checks import shapes
 from checks.meta_gpu import META, CudaError, MetaGpu, key, tensors
-from plumbing import exits, memory, models, process, settings, tree, weights
-from plumbing.memory import GIB
-from plumbing.messages import UserError
-from plumbing.run import metrics
-
-ROOT = Path(__file__).resolve().parent.parent
+from plumbing.preflight import memory
+from plumbing.preflight.memory import GIB
+from plumbing.training import exits, metrics, models, process, settings, tree, weights
+from plumbing.training.modules import ROOT, load_file
 
 
 def weightless_model(name: str, **options: Any) -> Any:
@@ -180,16 +177,6 @@ def place_of(error: BaseException) -> str:
     return f"{frames[-1].filename}:{frames[-1].lineno}"
 
 
-def load_script(path: Path) -> Any:
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise UserError(f"There is no Python file {path}. Check TRAINER.")
-    sys.path.insert(0, str(path.resolve().parent))  # for what it imports from beside itself
-    script = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(script)
-    return script
-
-
 def gpu_configs(script: Any, flags: Sequence[str], scratch: Path) -> list[Any]:
     """The settings that `flags` choose, or else those of every GPU recipe with `flags` on top."""
     commands = [list(flags)]
@@ -208,7 +195,7 @@ def main(argv: Sequence[str]) -> None:
         path = Path(flags.pop(0))
     with exits.clean_exit(), tempfile.TemporaryDirectory() as scratch:
         process.prepare_libraries()
-        script = load_script(path)
+        script = load_file(path, path.stem)
         configs = gpu_configs(script, flags, Path(scratch))
         print(f"The peak while training, in GiB, with {memory.CONTEXT / GIB} for CUDA itself:")
         print(f"{'':18}  counted  estimated   card", flush=True)

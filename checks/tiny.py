@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from plumbing import process
+from plumbing.training import process
 
 LETTER_TASK = Path(__file__).with_name("letter_task.py")
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from checks.tiny import letter_flags, tiny_model
-from plumbing import exits, process
+from plumbing.training import exits, process
 
 process.prepare_libraries()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

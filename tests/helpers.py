@@ -12,9 +12,8 @@ from safetensors.torch import load_file
 
 import nano_grpo as grpo
 from checks.tiny import LETTER_TASK, TEMPLATE
-from plumbing import exits, models, process
-from plumbing.run import checkpoint
-from plumbing.run.format import read_log
+from plumbing.storage.format import read_log
+from plumbing.training import checkpoint, exits, models, process
 
 ASK = [{"role": "user", "content": "hi"}]
 SGD_RATE = 1024.0  # large, so that a step is not lost in the rounding of the weights

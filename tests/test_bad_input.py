@@ -9,9 +9,9 @@ from helpers import config
 from launch import ROOT
 
 import nano_grpo as grpo
-from plumbing import exits, models, settings
 from plumbing.messages import UserError, printable
-from plumbing.run.format import read_config
+from plumbing.storage.format import read_config
+from plumbing.training import exits, models, settings
 
 
 @pytest.fixture(autouse=True)

@@ -13,8 +13,8 @@ import nano_grpo as grpo
 from benchmarks import cost, curves, step, training
 from benchmarks.episodes import Shape
 from checks.tiny import SHAPE as TINY
-from plumbing import memory, tree
-from plumbing.run import files
+from plumbing.preflight import memory
+from plumbing.training import files, tree
 
 SHAPE = Shape(9, (3, 12), group_size=4, groups=2, kl_coef=0.1, half_tied=True)
 

@@ -8,8 +8,8 @@ import code_task
 import math_task
 import wordle_task
 from checks.tiny import TEMPLATE, tiny_tokenizer
-from plumbing.chat import Chat
 from plumbing.messages import UserError
+from plumbing.training.chat import Chat
 
 ASK = {"role": "user", "content": "hi"}
 OPENS = TEMPLATE + "{{ '<think>\n' }}"  # as R1-Distill's, Qwen3-Thinking's and OLMo-3-Think's do

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 import code_task
-from plumbing.layouts import code
+from plumbing.data.layouts import code
 from plumbing.messages import UnusableRow
 
 SUM = {"inputs": ["1 2\n"], "outputs": ["3\n"]}

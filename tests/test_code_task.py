@@ -237,7 +237,7 @@ def test_max_tests_chooses_evenly_and_only_in_training(inputs_tried):
 def test_each_finished_test_tells_the_watchdog(inputs_tried, monkeypatch):
     """Or --reward-timeout would stop the run at a right program with many slow tests."""
     told = []
-    monkeypatch.setattr("plumbing.watchdog.progress", lambda: told.append(True))
+    monkeypatch.setattr("plumbing.training.watchdog.progress", lambda: told.append(True))
     inputs_tried()
     assert len(told) == 100
 

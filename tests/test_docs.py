@@ -13,8 +13,8 @@ from launch import ROOT, train
 
 import nano_grpo as grpo
 from plumbing import install_cpu
-from plumbing.run import metrics
-from plumbing.run.format import read_log
+from plumbing.storage.format import read_log
+from plumbing.training import metrics
 
 EXAMPLES = ROOT / "docs/examples"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -98,7 +98,7 @@ def test_a_countdown_run_imports_nothing_of_another_task(tiny):
     )
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
     ours = [name for name in printed.splitlines()[-1].split() if name.startswith("plumbing.")]
-    assert "plumbing.layouts.countdown" in ours
+    assert "plumbing.data.layouts.countdown" in ours
     assert [name for name in ours if re.search("math|word|code|sandbox|migration", name)] == []
 
 

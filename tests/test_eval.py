@@ -17,12 +17,12 @@ from launch import ROOT, launch, train
 import eval as evaluation
 from checks.tiny import LETTER_TASK, letter_flags, tiny_model, tiny_tokenizer
 from nano_grpo import Chat, Episode
-from plumbing import models, settings
 from plumbing.data import problem_key
 from plumbing.data.curriculum import read_pass_rates
 from plumbing.evaluation import results
-from plumbing.run import source
-from plumbing.run.format import checkpoint_path, read_config, read_log
+from plumbing.storage import source
+from plumbing.storage.format import checkpoint_path, read_config, read_log
+from plumbing.training import models, settings
 
 SUMS = [{"problem": f"{n} + 1?", "answer": str(n + 1), "level": 1 + n % 5} for n in range(6)]
 

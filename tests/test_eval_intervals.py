@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from plumbing.evaluation.intervals import Estimate, difference
+from plumbing.reports.intervals import Estimate, difference
 
 TRIALS = 1000  # a coverage of 95% then has a standard error of 0.7 points
 

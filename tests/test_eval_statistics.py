@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plumbing.evaluation import intervals, summary
+from plumbing.evaluation import summary
 from plumbing.evaluation.columns import groups, where
 from plumbing.evaluation.exams import Exam
 from plumbing.evaluation.published import TABLES
 from plumbing.evaluation.scores import against, measure, tally
 from plumbing.messages import UserError
+from plumbing.reports import intervals
 
 
 def share(values):

@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from plumbing.evaluation import tables
+from plumbing.reports import tables
 
 PIECES = [*"\\`*_|~$#[]()<>&!:-+ a1", "<img src=x>", "[a](b)", "&lt;", "\n"]
 

@@ -22,8 +22,8 @@ from launch import ROOT, launch, train
 
 import nano_grpo as grpo
 from checks.tiny import tiny_model, tiny_tokenizer
-from plumbing import models
 from plumbing.data import load_problems
+from plumbing.training import models
 
 EXAMPLES = ROOT / "docs/examples"
 

@@ -19,9 +19,8 @@ from helpers import same_weights, saved_weights, untimed_metrics
 from launch import Job, launch, train, two_ranks
 
 import nano_grpo as grpo
-from plumbing import tasks
-from plumbing.run import checkpoint
-from plumbing.run.format import checkpoints, read_log
+from plumbing.storage.format import checkpoints, read_log
+from plumbing.training import checkpoint, tasks
 
 SMALL = ["--prompts-per-step", 2, "--group-size", 4, "--max-tokens", 4, "--eval-every", 0]
 SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")

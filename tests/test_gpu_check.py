@@ -6,8 +6,9 @@ import pytest
 from launch import CONTEXT
 
 from checks import gpu_check
-from plumbing import memory, process
-from plumbing.memory import GIB
+from plumbing.preflight import memory
+from plumbing.preflight.memory import GIB
+from plumbing.training import process
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,9 @@ import torch
 from helpers import config
 
 import nano_grpo as grpo
-from plumbing import engine, memory, process
 from plumbing.messages import UserError
+from plumbing.preflight import memory
+from plumbing.training import engine, process
 
 CUDA = torch.device("cuda", 0)
 

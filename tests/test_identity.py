@@ -13,10 +13,10 @@ import pytest
 from nano_grpo import Config
 from plumbing.data import Data, load_problems, problem_key
 from plumbing.data.identity import digest
+from plumbing.data.layouts.countdown import table
 from plumbing.graders.puzzles import identity, random_puzzles
-from plumbing.layouts.countdown import table
 from plumbing.messages import UserError
-from plumbing.tasks import Task
+from plumbing.training.tasks import Task
 
 ROOT = Path(__file__).parents[1]
 # The training problems, in order, behind the published curves.

@@ -12,8 +12,9 @@ import pytest
 from launch import ROOT
 
 from checks import install, machine
-from plumbing import install_cpu, process
+from plumbing import install_cpu
 from plumbing.messages import UserError
+from plumbing.training import process
 
 
 @pytest.fixture

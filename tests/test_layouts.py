@@ -3,7 +3,7 @@ import json
 import pytest
 
 import math_task
-from plumbing import layouts
+from plumbing.data import layouts
 from plumbing.messages import UnusableRow, UserError
 
 DAPO_PROMPT = (

@@ -10,9 +10,10 @@ from textbook import textbook_varlen
 
 import nano_grpo as grpo
 from checks.tiny import tiny_model
-from plumbing import memory, model_types, process, tree
 from plumbing.messages import UserError
-from plumbing.weights import fuse_norms
+from plumbing.preflight import memory, model_types
+from plumbing.training import process, tree
+from plumbing.training.weights import fuse_norms
 
 CPU = torch.device("cpu")
 # Few distinct tokens, so that episodes share beginnings, repeat and contain each other.

@@ -20,8 +20,8 @@ from transformers import AutoConfig, AutoTokenizer
 import nano_grpo as grpo
 from checks.model_types import flags_and_limit
 from checks.tiny import TYPES, tiny_model, tiny_tokenizer
-from plumbing import exits, models, weights
 from plumbing.messages import UserError
+from plumbing.training import exits, models, weights
 
 TOKENS = torch.arange(40, 70)[None]
 

@@ -6,9 +6,9 @@ import pytest
 from helpers import config, topics
 
 import nano_grpo as grpo
-from plumbing import models
 from plumbing.data import curriculum, order, problem_key
 from plumbing.messages import UserError
+from plumbing.training import models
 
 
 def test_each_epoch_draws_every_problem_once_in_a_new_order():

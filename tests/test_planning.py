@@ -8,10 +8,10 @@ import pytest
 
 import nano_grpo as grpo
 from checks import shapes
-from plumbing import dry_run, memory, settings
-from plumbing.memory import GIB
 from plumbing.messages import UserError
-from plumbing.run import disk
+from plumbing.preflight import disk, dry_run, memory
+from plumbing.preflight.memory import GIB
+from plumbing.training import settings
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from plumbing.data import Identity, load_problems, problem_key
+from plumbing.data.layouts.countdown import table
 from plumbing.graders.puzzles import random_puzzles
-from plumbing.layouts.countdown import table
 from plumbing.messages import UserError
 
 hold_out = Identity(layout="math").hold_out

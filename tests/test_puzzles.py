@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from plumbing.data.layouts.countdown import labelled, table
 from plumbing.graders.puzzles import easy_puzzles, identity, random_puzzles, solve
-from plumbing.layouts.countdown import labelled, table
 
 
 def every_value(nums, operators):

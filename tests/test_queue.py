@@ -23,7 +23,7 @@ from textbook import textbook_gradient
 
 import nano_grpo as grpo
 from plumbing.messages import UserError
-from plumbing.run.format import read_log
+from plumbing.storage.format import read_log
 
 
 def steps_of(count, ties=lambda number: False, **settings):

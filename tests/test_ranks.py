@@ -22,7 +22,7 @@ from helpers import (
 from launch import ROOT, free_port, launch, train, two_ranks
 
 import nano_grpo as grpo
-from plumbing import ranks
+from plumbing.training import ranks
 
 CASES = {  # each group's rewards; the ranks take groups in turn
     "uneven loads": ([[1, 0, 0, 1], [0, 1, 0, 0], [2, 0, 1, 0]], {"micro_batch_tokens": 20}),

@@ -11,7 +11,7 @@ from helpers import config
 import nano_grpo as grpo
 from checks import rehearse, shapes
 from checks.meta_gpu import META, MetaGpu
-from plumbing import memory
+from plumbing.preflight import memory
 
 SMALL = {"max_prompt_tokens": 32, "max_model_len": 64, "micro_batch_tokens": 128}
 

@@ -34,13 +34,12 @@ from release.write_dca1c2f import forked, write_rows
 import code_task
 import nano_grpo as grpo
 from checks.tiny import tiny_model, tiny_tokenizer
-from plumbing import models
 from plumbing.data import Data
 from plumbing.messages import UserError
-from plumbing.run import files
-from plumbing.run.format import EPISODES, METRICS, PASS_RATES, PROBLEMS, read_config, read_log
-from plumbing.run.migration import migrate, reader, rebuild
-from plumbing.run.stored import StoredRun
+from plumbing.migration import migrate, reader, rebuild
+from plumbing.storage.format import EPISODES, METRICS, PASS_RATES, PROBLEMS, read_config, read_log
+from plumbing.storage.stored import StoredRun
+from plumbing.training import files, models
 
 
 def from_history(path):

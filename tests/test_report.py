@@ -18,10 +18,9 @@ from launch import train
 
 import nano_grpo as grpo
 from checks.tiny import LETTER_TASK
-from plumbing import exits, settings
 from plumbing.messages import UserError
-from plumbing.run import metrics
-from plumbing.run.public import public_settings
+from plumbing.reports.public import public_settings
+from plumbing.training import exits, metrics, settings
 
 NO_UPDATE = metrics.UpdateMetrics([], lr=0.1).results()
 

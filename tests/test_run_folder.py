@@ -18,11 +18,11 @@ from launch import ROOT
 
 import nano_grpo as grpo
 from checks.tiny import LETTER_TASK
-from plumbing import settings
 from plumbing.messages import UserError
-from plumbing.run import files, logs, problems, unpickle
-from plumbing.run.format import read_config, read_log
-from plumbing.run.source import local_imports
+from plumbing.storage import problems
+from plumbing.storage.format import read_config, read_log
+from plumbing.storage.source import local_imports
+from plumbing.training import files, logs, settings, unpickle
 
 
 @pytest.fixture

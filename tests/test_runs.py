@@ -15,7 +15,7 @@ from launch import ROOT, launch, train
 import nano_grpo as grpo
 from checks import smoke
 from checks.tiny import LETTER_TASK
-from plumbing.run.format import NOT_SETTINGS, read_config, read_log
+from plumbing.storage.format import NOT_SETTINGS, read_config, read_log
 
 # Ten problems at four a step: the third step crosses the end of an epoch.
 RUN = ["--kl-coef", 0.05, "--eval-every", 2, "--save-every", 2, "--lr", 3e-3]

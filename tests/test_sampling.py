@@ -25,8 +25,9 @@ from helpers import (
 
 import nano_grpo as grpo
 from checks.tiny import TEMPLATE, tiny_model, tiny_tokenizer
-from plumbing import memory, models
 from plumbing.data import order
+from plumbing.preflight import memory
+from plumbing.training import models
 
 END_OF_TEXT, END_OF_TURN = 0, 2
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, fields, make_dataclass
 import pytest
 
 import nano_grpo as grpo
-from plumbing import settings
 from plumbing.messages import UserError, flag
-from plumbing.protocols import Settings
+from plumbing.training import settings
+from plumbing.training.protocols import Settings
 
 
 def without(*names):

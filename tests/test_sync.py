@@ -17,8 +17,8 @@ from helpers import (
 
 import nano_grpo as grpo
 from checks.tiny import tiny_model
-from plumbing import engine
 from plumbing.messages import UserError
+from plumbing.training import engine
 
 
 @torch.no_grad()

@@ -19,9 +19,9 @@ from launch import ROOT, launch
 
 import nano_grpo as grpo
 from checks.tiny import tiny_model
-from plumbing import settings
-from plumbing.run.format import checkpoints
-from plumbing.run.metrics import UpdateMetrics, episode_metrics
+from plumbing.storage.format import checkpoints
+from plumbing.training import settings
+from plumbing.training.metrics import UpdateMetrics, episode_metrics
 
 EXAMPLES = ROOT / "docs/examples"
 DIFFS = sorted(path.stem for path in EXAMPLES.glob("*.diff"))

@@ -18,10 +18,11 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import nano_grpo as grpo
-from plumbing import exits, model_types, models, process, settings, tree
 from plumbing.data import load_problems
 from plumbing.messages import UserError, say, shorten
-from plumbing.weights import save_model
+from plumbing.preflight import model_types
+from plumbing.training import exits, models, process, settings, tree
+from plumbing.training.weights import save_model
 
 
 def demonstration(messages, chat):

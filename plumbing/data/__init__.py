@@ -1,7 +1,7 @@
 """A run's problems: those to train on, those to evaluate on, and those that were dropped.
 
 This package goes from bytes to rows, and makes the split and the order. It knows no task: what a
-dataset's columns mean is in plumbing/layouts.
+dataset's columns mean is in plumbing/data/layouts.
 """
 
 import random
@@ -16,10 +16,10 @@ from plumbing.data.identity import Identity, problem_key
 from plumbing.data.loading import ProblemSet, load_problems
 from plumbing.data.sources import python_rows, source_files
 from plumbing.messages import UserError, choices, say
-from plumbing.protocols import Groups, Problem, Settings, Task
+from plumbing.training.protocols import Groups, Problem, Settings, Task
 
 if TYPE_CHECKING:
-    from plumbing.chat import Chat
+    from plumbing.training.chat import Chat
 
 __all__ = ["Data", "Identity", "load_problems", "local_files", "problem_key", "python_rows"]
 

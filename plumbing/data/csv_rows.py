@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from plumbing.data import values
+from plumbing.data.layouts import Row
 from plumbing.data.sources import file_type
 from plumbing.data.values import USUAL_COLUMNS, column_names, plain_value, tidy
-from plumbing.layouts import Row
 from plumbing.messages import UserError, say
 
 Cells = list[str]

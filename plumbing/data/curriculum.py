@@ -5,9 +5,9 @@ import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from plumbing.accuracy import accuracy_part, is_solved
 from plumbing.messages import UserError, say
-from plumbing.protocols import Groups, Problem
+from plumbing.training.accuracy import accuracy_part, is_solved
+from plumbing.training.protocols import Groups, Problem
 
 # The shares of easy, medium and hard problems at the first step and at the last.
 FIRST_MIX, LAST_MIX = (0.5, 0.4, 0.1), (0.2, 0.5, 0.3)

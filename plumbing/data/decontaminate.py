@@ -8,7 +8,7 @@ from rapidfuzz.distance.Indel import normalized_similarity
 from rapidfuzz.process import extractOne
 
 from plumbing.messages import UserError
-from plumbing.protocols import Problem
+from plumbing.training.protocols import Problem
 
 
 def unlike(problems: list[Problem], against: list[Problem]) -> list[Problem]:

@@ -15,8 +15,8 @@ import chardet
 import pyarrow.parquet
 
 from plumbing.data import values
+from plumbing.data.layouts import Row
 from plumbing.data.sources import SUFFIXES, file_type, is_data, split_named
-from plumbing.layouts import Row
 from plumbing.messages import UserError, say, shorten
 
 WIDE = "utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be".split()

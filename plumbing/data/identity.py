@@ -10,10 +10,10 @@ from functools import cache
 from itertools import cycle, islice
 from typing import Any, TypeVar
 
-from plumbing import layouts
-from plumbing.layouts import ID_COLUMN, one_spaced
+from plumbing.data import layouts
+from plumbing.data.layouts import ID_COLUMN, one_spaced
 from plumbing.messages import UserError
-from plumbing.protocols import Problem, Task
+from plumbing.training.protocols import Problem, Task
 
 T = TypeVar("T")
 _layout = cache(layouts.load)

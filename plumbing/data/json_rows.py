@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
+from plumbing.data.layouts import Row
 from plumbing.data.sources import file_type
 from plumbing.data.values import TOO_DEEP, USUAL_COLUMNS, tidy
-from plumbing.layouts import Row
 from plumbing.messages import UserError
 
 

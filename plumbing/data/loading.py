@@ -4,13 +4,13 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from plumbing import layouts
+from plumbing.data import layouts
 from plumbing.data.identity import Identity
+from plumbing.data.layouts import Columns, Layout, Row
 from plumbing.data.sources import find_source, source_rows
 from plumbing.data.values import own_rows, plain_newlines
-from plumbing.layouts import Columns, Layout, Row
 from plumbing.messages import UnusableRow, UserError
-from plumbing.protocols import Problem
+from plumbing.training.protocols import Problem
 
 
 class ProblemSet(NamedTuple):

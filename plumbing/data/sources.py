@@ -1,16 +1,15 @@
 """What a --data value refers to, and its rows: built in, on the hub, in a folder or in a file."""
 
 import re
-import sys
 import tomllib
 from collections.abc import Iterable, Mapping
-from importlib import util
 from pathlib import Path
 from typing import NamedTuple
 
-from plumbing import layouts
-from plumbing.layouts import Row
+from plumbing.data import layouts
+from plumbing.data.layouts import Row
 from plumbing.messages import UserError, choices
+from plumbing.training.modules import load_file
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
@@ -135,13 +134,7 @@ def source_files(spec: str, for_eval: bool) -> list[Path]:
 
 def python_rows(path: str | Path) -> list[Row]:
     path = Path(path).resolve()
-    spec = util.spec_from_file_location(f"nano_grpo_data_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # it may import the files beside it
-    if path.is_file():
-        spec.loader.exec_module(module)
+    module = load_file(path, f"nano_grpo_data_{path.stem}")
     rows = module.problems() if callable(getattr(module, "problems", None)) else None
     rows = list(rows) if isinstance(rows, Iterable) else [None]
     if not all(isinstance(row, Mapping) for row in rows):

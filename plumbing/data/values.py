@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from plumbing.layouts import Row
+from plumbing.data.layouts import Row
 from plumbing.messages import UserError
 
 MAX_ROW_SIZE = 128 * 2**20  # characters; the large rows are code problems with their tests

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from plumbing import memory, models, process
 from plumbing.messages import UserError
-from plumbing.protocols import AnyConfig
-from plumbing.run.format import METRICS, checkpoints
+from plumbing.preflight import memory
+from plumbing.storage.format import METRICS, checkpoints
+from plumbing.training import models, process
+from plumbing.training.protocols import AnyConfig
 
 
 @dataclass(frozen=True)

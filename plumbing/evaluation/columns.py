@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from plumbing.messages import UserError, choices
-from plumbing.protocols import Problem
+from plumbing.training.protocols import Problem
 
 CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(<=|>=|!=|==|=|<|>)\s*(.*?)\s*", re.DOTALL)
 ORDERS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}

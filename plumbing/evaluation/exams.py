@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from plumbing.chat import Chat
 from plumbing.data import Data, Identity, fitting, load_problems
 from plumbing.evaluation import columns, published
 from plumbing.evaluation.options import SHARED, Options
 from plumbing.messages import UserError, flag
-from plumbing.protocols import Problem, Settings
-from plumbing.tasks import Task, eval_samples
+from plumbing.training.chat import Chat
+from plumbing.training.protocols import Problem, Settings
+from plumbing.training.tasks import Task, eval_samples
 
 DEPARTURES = {"limit", "where", *SHARED} - {"seed", "dtype", "gpu_gib"}  # from a published protocol
 

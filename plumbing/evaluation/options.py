@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import tyro
 
-from plumbing import models, ranks, settings
 from plumbing.evaluation import published
 from plumbing.messages import UserError, flag
-from plumbing.protocols import AnyConfig
-from plumbing.tasks import BUILT_IN, task_path
+from plumbing.training import models, ranks, settings
+from plumbing.training.protocols import AnyConfig
+from plumbing.training.tasks import BUILT_IN, task_path
 
 SHARED = "task_args stop max_tokens max_turns max_model_len thinking seed dtype gpu_gib".split()
 POSITIVE = "samples max_tokens max_turns max_model_len gpu_gib".split()

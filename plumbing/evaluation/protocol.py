@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from plumbing import models, process, settings
 from plumbing.data.identity import digest, spelled
 from plumbing.evaluation.candidates import Candidate
 from plumbing.evaluation.exams import Exam
-from plumbing.protocols import Settings
-from plumbing.run import files, source
+from plumbing.storage import source
+from plumbing.training import files, models, process, settings
+from plumbing.training.protocols import Settings
 
 SETTINGS = "task task_args stop max_turns max_model_len thinking seed dtype fp32_head".split()
 SAMPLING = "samples temperature top_p max_tokens must_finish".split()

@@ -9,7 +9,7 @@ from typing import Any
 
 from plumbing.data.sources import find_source
 from plumbing.messages import UserError
-from plumbing.protocols import Problem
+from plumbing.training.protocols import Problem
 
 Load = Callable[[str], list[Problem]]  # reads a source
 
@@ -29,7 +29,7 @@ TABLES = {name: Published(**values) for name, values in _FILE.items()}
 
 
 def countdown_sets(sources: Sequence[str], load: Load) -> dict[str, list[Problem]]:
-    from plumbing.layouts import countdown
+    from plumbing.data.layouts import countdown
 
     problems = countdown.table(load(sources[0]))
     if len(sources) > 1 or not problems:

@@ -7,7 +7,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from plumbing.accuracy import accuracy_part, is_solved
 from plumbing.data import problem_key
 from plumbing.evaluation.candidates import Candidate
 from plumbing.evaluation.columns import as_text
@@ -15,8 +14,9 @@ from plumbing.evaluation.exams import Exam
 from plumbing.evaluation.options import Options
 from plumbing.evaluation.scores import Scores, tally
 from plumbing.messages import UserError
-from plumbing.protocols import Episode, Groups, Problem
-from plumbing.run import files
+from plumbing.training import files
+from plumbing.training.accuracy import accuracy_part, is_solved
+from plumbing.training.protocols import Episode, Groups, Problem
 
 Row = dict[str, Any]
 

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from plumbing.accuracy import pass_at
-from plumbing.evaluation import intervals
-from plumbing.evaluation.intervals import Estimate
+from plumbing.reports import intervals
+from plumbing.reports.intervals import Estimate
+from plumbing.training.accuracy import pass_at
 
 # A line for each problem. For each measure, it has the `sum` and the `count` over the episodes
 # that have that measure. A task with no accuracy has no measure `solved`.

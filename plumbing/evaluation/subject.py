@@ -1,24 +1,23 @@
 """What the flags ask to have scored, and with which code: a model, or a run as it was trained."""
 
 import shlex
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from importlib import util
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from plumbing import models, settings
-from plumbing.chat import Chat
 from plumbing.data import Data
 from plumbing.data.sources import find_source
 from plumbing.evaluation import candidates
 from plumbing.evaluation.candidates import Candidate
 from plumbing.evaluation.options import Options, recipe_settings, with_flags, within_context
 from plumbing.messages import UserError
-from plumbing.run.stored import StoredRun
-from plumbing.tasks import Task
+from plumbing.storage.stored import StoredRun
+from plumbing.training import models, settings
+from plumbing.training.chat import Chat
+from plumbing.training.modules import load_file
+from plumbing.training.tasks import Task
 
 TRAINER_NAMES = ("Config", "Chat", "Sampler", "vllm_settings", "load_model", "sync")
 
@@ -54,13 +53,8 @@ def of_model(options: Options, trainer: ModuleType) -> Subject:
 
 
 def _import_trainer(path: Path, command: str) -> ModuleType:
-    spec = util.spec_from_file_location("forked_trainer", path)
-    assert spec and spec.loader
-    trainer = util.module_from_spec(spec)
-    sys.modules[spec.name] = trainer  # dataclasses look their module up
-    sys.path.append(str(path.parent))  # it may import the files beside it
     try:
-        spec.loader.exec_module(trainer)
+        trainer = load_file(path, "forked_trainer")
     except ImportError as error:
         raise UserError(
             f"The run's trainer, {path}, does not load with this version of nano-grpo ({error}). "

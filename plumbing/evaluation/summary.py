@@ -8,17 +8,17 @@ from typing import Any
 
 import pandas as pd
 
-from plumbing import figures
-from plumbing.evaluation import columns, tables
+from plumbing.evaluation import columns
 from plumbing.evaluation.candidates import Candidate
 from plumbing.evaluation.exams import Exam
-from plumbing.evaluation.intervals import Estimate
 from plumbing.evaluation.options import Options
 from plumbing.evaluation.published import TABLES, Published
 from plumbing.evaluation.results import json_line, small
 from plumbing.evaluation.scores import Scores, against, measure, turned
 from plumbing.messages import say, shorten
-from plumbing.run import files
+from plumbing.reports import figures, tables
+from plumbing.reports.intervals import Estimate
+from plumbing.training import files
 
 Record = dict[str, Any]  # one model's measures on one group of an exam's problems
 Scored = Mapping[Candidate, Mapping[str, Scores]]  # by exam. A run's start model comes first

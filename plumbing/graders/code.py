@@ -4,13 +4,13 @@ import ast
 from collections.abc import Iterator
 from dataclasses import replace
 
-from plumbing import watchdog
 from plumbing.graders.code_asserts import read_script
 from plumbing.graders.code_helpers import helpers
 from plumbing.graders.code_judge import Judge
 from plumbing.graders.code_layouts import checked_tests
 from plumbing.messages import UnusableRow, UserError
 from plumbing.sandbox import Job, Limits, Pool
+from plumbing.training import watchdog
 
 
 def first_failure(

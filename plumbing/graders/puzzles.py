@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import permutations, product
 
-from plumbing.protocols import Problem as Puzzle  # {"nums": [44, 19, 35], "target": 98}
+from plumbing.training.protocols import Problem as Puzzle  # {"nums": [44, 19, 35], "target": 98}
 
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 

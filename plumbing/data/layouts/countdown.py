@@ -1,0 +1,104 @@
+"""Countdown's rows, and the 300 puzzles of a source that are kept for the published table.
+
+A problem is {"nums": [44, 19, 35], "target": 98, "kind": "add/sub", "count": 3}.
+"""
+
+import re
+from collections.abc import Iterable
+from itertools import islice, zip_longest
+from typing import Any
+
+from plumbing.data.layouts import Columns, Row, labels, present
+from plumbing.graders import puzzles
+from plumbing.messages import UnusableRow
+from plumbing.training.protocols import Problem
+
+NEEDS = "nums and target"
+THOUSANDS = r"[1-9]\d{0,2}(?:,\d{3})+"
+WHOLE = re.compile(rf"([-+]?(?:{THOUSANDS}|\d{{1,18}}))(?:\.00?)?")
+TABLE_PER_KIND = 150
+TABLE_MIN_PUZZLES = 2_000  # a smaller source cannot spare 300
+TABLE_MAX_SEARCHED = 10_000  # bounds the work on a source that lacks one of the kinds
+
+easy_puzzles, random_puzzles = puzzles.easy_puzzles, puzzles.random_puzzles  # for datasets.toml
+
+
+def find_columns(rows: list[Row]) -> Columns:
+    return {"numbers": present(rows, ["nums", "numbers"]), "target": present(rows, ["target"])}
+
+
+def to_problem(row: Row, columns: Columns) -> Problem:
+    nums = row.get("nums", row.get("numbers"))
+    if isinstance(nums, str):
+        nums = _split(nums)
+    if not isinstance(nums, list | tuple) or len(nums) < 2:
+        raise UnusableRow("nums is not a list of two or more numbers")
+    puzzle = {"nums": [_whole(number) for number in nums], "target": _whole(row.get("target"))}
+    return labelled(puzzle) | labels(row, skip=("nums", "numbers", "target", "answer", "solution"))
+
+
+def identity(problem: Problem) -> str:
+    return str(puzzles.identity(problem))
+
+
+def _split(text: str) -> list[str]:
+    """A comma is inside a number only if something else parts the numbers, as in `1,000, 25`."""
+    parts = [part.strip(",") for part in re.findall(r"[^\s;|\[\]()'\"]+", text)]
+    numbers = []
+    for part in filter(None, parts):
+        if len(parts) > 1 and re.fullmatch(THOUSANDS, part):
+            numbers.append(part)
+        elif re.search(r",0\d\d", part):
+            raise UnusableRow("commas both part the numbers and mark thousands")
+        else:
+            numbers += filter(None, part.split(","))
+    return numbers
+
+
+def _whole(value: Any) -> int:
+    if type(value) is int:
+        return value
+    match = WHOLE.fullmatch(str(value).strip())
+    if not match:
+        raise UnusableRow("nums or target is not a whole number")
+    return int(match[1].replace(",", ""))
+
+
+def labelled(puzzle: Problem) -> Problem:
+    """With the table's columns: `kind`, by whether + and - are enough, and `count`."""
+    all_minus = -sum(puzzle["nums"])
+    sums: set[int] = set()  # with at least one plus
+    for number in puzzle["nums"]:  # a plus in place of its minus adds it twice
+        sums |= {total + 2 * number for total in (all_minus, *sums)}
+    kind = "add/sub" if puzzle["target"] in sums else "needs-mult"
+    return puzzle | {"kind": kind, "count": len(puzzle["nums"])}
+
+
+def table(problems: Iterable[Problem]) -> list[Problem]:
+    """The first 150 puzzles that + and - solve, and the first 150 that need * or /.
+
+    The four cells take turns, so that a prefix covers them evenly. A source that is too small,
+    or is short of either kind, has no table.
+    """
+    distinct: dict[str, Problem] = {}
+    for puzzle in problems:
+        if len(puzzle["nums"]) in (3, 4) and len(distinct) < TABLE_MAX_SEARCHED:
+            distinct.setdefault(identity(puzzle), labelled(puzzle))
+    if len(distinct) < TABLE_MIN_PUZZLES:
+        return []
+
+    adding = (p for p in distinct.values() if p["kind"] == "add/sub")
+    others = (p for p in distinct.values() if p["kind"] != "add/sub")
+    multiplying = (p for p in others if puzzles.solve(p["nums"], p["target"]))
+    kinds = [list(islice(found, TABLE_PER_KIND)) for found in (adding, multiplying)]
+    cells = []
+    for count in (3, 4):
+        for kind in kinds:
+            cells.append([puzzle for puzzle in kind if puzzle["count"] == count])
+    chosen: list[Problem] = []
+    for turn in zip_longest(*cells):
+        chosen += filter(None, turn)
+    return chosen if len(chosen) == 2 * TABLE_PER_KIND else []
+
+
+reserved = table

@@ -1,0 +1,403 @@
+"""Math datasets' rows. A problem is {"problem": text, "answer": LaTeX, or a list of alternatives}.
+
+math.toml lists the columns that are known. A question may be spread over several, which are joined.
+"""
+
+import json
+import math
+import re
+import tomllib
+from collections import defaultdict
+from contextlib import suppress
+from decimal import Decimal
+from numbers import Rational
+from pathlib import Path
+from string import ascii_uppercase as LETTERS
+from typing import Any
+
+import regex
+
+from plumbing.data.layouts import ID_COLUMN, Columns, Row, labels, one_spaced, present
+from plumbing.data.values import LOST_BACKSLASH, MAYBE_LOST_BACKSLASH, plain_value
+from plumbing.messages import UnusableRow, UserError
+from plumbing.training.protocols import Problem
+
+NEEDS = "problem and answer, or other names that plumbing/data/layouts/math.toml lists"
+KNOWN = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+NOT_LABELS = {*KNOWN["questions"], *KNOWN["answers"], "system", "context"}
+NUMBERING = re.compile(r"(?ai)((problem|question|exercise|task|item|no|q)\.? )?[\w.#()-]{1,60}")
+LETTER = re.compile(r"\(?[A-Ja-j]\)?")
+BOX = regex.compile(r"\\boxed\s*\{(((?:\\.|[^{}\\]++|\{(?2)\})*+))\}", regex.DOTALL)
+LOST = re.compile(f"{LOST_BACKSLASH}|{MAYBE_LOST_BACKSLASH}")
+# What the answer's column holds, where it numbers the right option.
+POSITIONS = {"option's number, from 0": 0, "option's number, from 1": 1}
+
+
+# Which columns to read. This is decided once for a file.
+
+
+def find_columns(rows: list[Row]) -> Columns:
+    question, instruction = _question_columns(rows)
+    answer = _first_columns(rows, _filled(rows, KNOWN["answers"]))
+    key = _filled(rows, KNOWN["option_answers"])[:1]
+    options = _option_columns(rows, answer or key)
+    if options and key and answer in ([], ["solution"]):  # beside a key, that is the working
+        answer = key
+    parts = {
+        "instruction": instruction,
+        "passage": _filled(rows, KNOWN["passages"]),
+        "question": question,
+        "options": options,
+        "answer": answer or present(rows, KNOWN["answers"]),
+    }
+    needed = ("question", "answer")
+    columns = {role: names for role, names in parts.items() if names or role in needed}
+    if options and answer:
+        columns |= _position_column(rows, columns)
+    if question and answer:
+        _check_nothing_is_missing(rows, columns)
+    return columns
+
+
+def _filled(rows: list[Row], names: list[str]) -> list[str]:
+    """The columns that hold something in some row."""
+    return [name for name in names if any(row.get(name) not in (None, "", []) for row in rows)]
+
+
+def _first_columns(rows: list[Row], names: list[str]) -> list[str]:
+    """The first of the names, and a later one only if it stands in for it, as in joined files."""
+    firsts = {_first_name(row, names) for row in rows}
+    return [name for name in names if name in firsts]
+
+
+def _first_name(row: Row, names: list[str]) -> str:
+    return next((name for name in names if name in row), "")
+
+
+def _question_columns(rows: list[Row]) -> tuple[list[str], list[str]]:
+    """The question's columns and, if it is a bare `91`, the one that says `Factor this.`"""
+    names = _filled(rows, KNOWN["questions"]) or present(rows, KNOWN["questions"])
+    for name in list(names):
+        others = [other for other in names if other != name]
+        if others and _only_numbers_the_rows(rows, name, others):
+            names = others
+    question = _first_columns(rows, names)
+    if names[:2] == ["problem", "question"]:  # a story, and what is asked about it
+        return list(dict.fromkeys(names[:2] + question)), []
+    others = [name for name in names if name not in question]
+    if not others:
+        return question, []
+    texts = _texts(rows, names[0])
+    bare = [text for text in texts if text.isascii() and not re.search("[A-Za-z]{2,} ", text)]
+    return question, others[:1] if 2 * len(bare) > len(texts) else []
+
+
+def _only_numbers_the_rows(rows: list[Row], name: str, others: list[str]) -> bool:
+    """Whether a column reads like `12` or `Problem 3b`, and another can do without it."""
+    values = _texts(rows, name)
+    if 2 * sum(bool(NUMBERING.fullmatch(value)) for value in values) < len(values):
+        return False
+    for other in others:
+        texts = set(_texts([row for row in rows if name in row], other))
+        tells_rows_apart = 2 * len(texts) > len(set(values))
+        if tells_rows_apart and not all(map(_is_instruction, texts)):
+            return True
+    return False
+
+
+def _is_instruction(text: str) -> bool:
+    """`Factor this.` and `Simplify:` hold no maths, and point to something else."""
+    points = re.search(r"(?i)\b(this|these|it|following|below|above)\b|:$|^\w+\.?$", text)
+    return bool(points) and not re.search(r"[\d$]", text)
+
+
+def _texts(rows: list[Row], name: str) -> list[str]:
+    texts = []
+    for row in rows:
+        with suppress(UnusableRow):
+            texts.append(_chat(row.get(name))[1])
+    return list(filter(None, texts))
+
+
+def _option_columns(rows: list[Row], answer: list[str]) -> list[str]:
+    """One column that holds them all, or one for each letter."""
+    for name in _filled(rows, KNOWN["options"]):
+        if any(_options(row, [name]) for row in rows):
+            return [name]
+    for prefix in KNOWN["option_prefixes"]:
+        names = _filled(rows, [prefix + letter for letter in "abcdefghij"])
+        if names[:2] != [prefix + "a", prefix + "b"]:
+            continue
+        # Plain `a` and `b` may be the numbers of a sum, unless the answers are letters.
+        golds = [_text(row.get(_first_name(row, answer))) for row in rows]
+        if prefix or 2 * sum(bool(LETTER.fullmatch(gold)) for gold in golds) > len(golds):
+            return names
+    return []
+
+
+def _position_column(rows: list[Row], columns: Columns) -> Columns:
+    """MMLU's answer 2 is its third option. Elsewhere, 2 is the option that reads `2`."""
+    choices = []
+    for row in rows:
+        options = _options(row, columns["options"])
+        column = _first_name(row, columns["answer"])
+        if options and isinstance(options, list):
+            with suppress(UnusableRow):
+                choices.append((_answer(row.get(column), column, ""), options))
+    as_text = sum(gold in options for gold, options in choices)
+    as_number = {
+        role: sum(bool(_letter_at(gold, options, first)) for gold, options in choices)
+        for role, first in POSITIONS.items()
+    }
+    role = max(as_number, key=as_number.__getitem__)
+    if as_number[role] <= len(choices) / 2 or as_number[role] < as_text:
+        return {}
+    if as_number[role] == as_text:
+        raise UserError(
+            f"each {columns['answer'][0]} may be an option's number, or the option itself. "
+            "Write the right option's letter."
+        )
+    return {role: columns["answer"]}
+
+
+def _check_nothing_is_missing(rows: list[Row], columns: Columns) -> None:
+    """Many rows with one question and different answers: part of the question is elsewhere."""
+    used = set().union(*columns.values())
+    asked = used - set(columns["answer"])
+    groups = defaultdict(list)
+    for row in rows:
+        groups[hash(repr([row.get(name) for name in asked]))].append(row)
+
+    conflicts = 0
+    unused: dict[str, None] = {}
+    for group in groups.values():
+        if len(group) == 1 or len(_answers(group, columns)) < 2:
+            continue
+        conflicts += len(group)
+        for name in group[0]:
+            differs = any(row.get(name) != group[0][name] for row in group)
+            if differs and name not in used and not ID_COLUMN.fullmatch(name):
+                unused[name] = None
+    if unused and conflicts > min(len(rows) / 2, 2 + len(rows) / 20):
+        raise UserError(
+            f"{conflicts:,} of {len(rows):,} rows share their question with a row that has another "
+            f"answer. Part of it may be in a column that is not used: {', '.join(unused)}. Name "
+            "that column `passage` or `options`, or remove those rows."
+        )
+
+
+def _answers(rows: list[Row], columns: Columns) -> set[str]:
+    answers = set()
+    for row in rows:
+        with suppress(UnusableRow):
+            answers.add(repr(to_problem(row, columns)["answer"]))
+    return answers
+
+
+# From a row to its question.
+
+
+def identity(problem: Problem) -> str:
+    return one_spaced(problem["problem"])
+
+
+def to_problem(row: Row, columns: Columns) -> Problem:
+    system, question = _question(row, columns)
+    options = _options(row, columns.get("options", []))
+    column = _first_name(row, columns["answer"])
+    answer = _answer(row.get(column), column, question)
+    if "url" in row and "year" in row and isinstance(answer, str):
+        answer = re.sub(r"^0+(?=\d+$)", "", answer)  # HuggingFaceH4's AIME writes 25 as 025
+    if options:
+        first = next((POSITIONS[role] for role in POSITIONS if role in columns), None)
+        answer = _as_letter(answer, options, first)
+        question = _with_options(question, options)
+
+    more = labels(row, skip=NOT_LABELS.union(*columns.values()))
+    if system:
+        more["system"] = system
+    level = re.fullmatch(r"(?i)\s*(?:level )?([0-9]+|\?)\s*", str(more.get("level")))
+    if level:
+        more["level"] = None if level[1] == "?" else int(level[1])
+    if "type" in more and "level" in more:  # MATH's name for what MATH-500 calls subject
+        more.setdefault("subject", more["type"])
+    return {"problem": question, "answer": answer} | more
+
+
+def _question(row: Row, columns: Columns) -> tuple[str, str]:
+    """The system message, and the question with its instruction and passage."""
+    system = _text(row.get("system"))
+    parts = []
+    for role in ("instruction", "passage", "question"):
+        texts = []
+        for name in columns.get(role, []):
+            chat_system, text = _chat(row.get(name))
+            system = chat_system or system
+            for sentence in KNOWN["known_sentences"]:
+                text = text.replace(sentence, "").strip()
+            texts.append(text)
+        parts += texts
+    if not any(texts):
+        raise UnusableRow("no problem text")
+    return system, _joined(parts)
+
+
+def _joined(parts: list[str]) -> str:
+    """As paragraphs, less any part that another already holds."""
+    parts = list(dict.fromkeys(filter(None, parts)))
+    kept = [part for part in parts if sum(part in other for other in parts) == 1]
+    return "\n\n".join(kept).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _chat(value: Any) -> tuple[str, str]:
+    """The system message and the question, from text or from a chat with one user turn."""
+    if isinstance(value, str) and value.startswith("[{"):
+        value = plain_value(value) or value
+    if not isinstance(value, list):
+        return "", _text(value)
+    system, questions = "", []
+    for turn in value:
+        if not isinstance(turn, dict):
+            return "", "\n".join(map(_text, value)).strip()  # a list of sentences
+        role = turn.get("role") or turn.get("from")
+        content = turn.get("content") or turn.get("value")
+        if role == "system":
+            system = _content(content)
+        elif role in ("user", "human"):
+            questions.append(_content(content))
+    if len(questions) != 1:
+        raise UnusableRow("a chat without exactly one user turn")
+    return system, questions[0]
+
+
+def _content(content: Any) -> str:
+    """A turn's text, which may come in parts."""
+    if not isinstance(content, list):
+        return _text(content)
+    texts = []
+    for part in content:
+        if isinstance(part, dict) and part.get("type", "text") not in ("text", "input_text"):
+            raise UnusableRow("a part of the question is an image, or else not text")
+        texts.append(_text(part.get("text") if isinstance(part, dict) else part))
+    return "\n".join(texts).strip()
+
+
+def _text(value: Any) -> str:
+    """A string or a number as LaTeX. Anything else is empty."""
+    if isinstance(value, float):  # in LaTeX, 1e-05 would be e minus 5
+        return f"{Decimal(repr(value)):f}" if math.isfinite(value) else ""
+    text = str(value) if isinstance(value, str | Rational | Decimal) else ""
+    if not text.isprintable():
+        text = LOST.sub(lambda match: json.dumps(match[0])[1:-1], text)
+    return text.strip()
+
+
+# Multiple choice.
+
+
+def _options(row: Row, names: list[str]) -> list[str] | str:
+    """Their texts in order, or one text that already lists them."""
+    value: Any = [row.get(name) for name in names]
+    if len(names) == 1:
+        value = value[0]
+    if isinstance(value, str):
+        value = plain_value(value) or value
+    if isinstance(value, dict) and "text" in value:  # ARC's {"text": [...], "label": [...]}
+        value = value["text"]
+    elif isinstance(value, dict) and all(len(str(label)) == 1 for label in value):
+        value = [value[label] for label in sorted(value)]
+    if isinstance(value, str):
+        return _text(value)
+    if not isinstance(value, list | tuple) or len(value) > len(LETTERS):
+        return []
+    texts = [_text(item.get("text") if isinstance(item, dict) else item) for item in value]
+    while texts and not texts[-1]:
+        texts.pop()
+    if len(texts) < 2:  # one option would be the answer
+        return []
+    labelled = [re.match(rf"(?i)\(?{a}\s?[).:]\s*", text) for a, text in zip(LETTERS, texts)]
+    if all(labelled):
+        return [label.string[label.end() :] for label in filter(None, labelled)]
+    return texts
+
+
+def _with_options(question: str, options: list[str] | str) -> str:
+    if isinstance(options, str):
+        return _joined([question, options])
+    lettered = list(zip(LETTERS, options))
+    if all(re.search(rf"\b{a}\W{{1,4}}{re.escape(text)}", question) for a, text in lettered):
+        return question  # it lists them already
+    return question + "\n\n" + "\n".join(f"({letter}) {text}" for letter, text in lettered)
+
+
+def _letter_at(gold: Any, options: list[str], first: int) -> str:
+    letters = {str(number): letter for number, letter in enumerate(LETTERS[: len(options)], first)}
+    return letters.get(str(gold).removesuffix(".0"), "")
+
+
+def _as_letter(gold: str | list[str], options: list[str] | str, first: int | None) -> Any:
+    """The right option's letter. `first` is the first option's number, if the gold is a number."""
+    if isinstance(gold, list):  # several letters are all needed
+        return ", ".join(gold) if set(gold) <= set(LETTERS) else gold
+    if isinstance(options, list) and first is not None:
+        letter = _letter_at(gold, options, first)
+        if not letter:
+            raise UnusableRow("an answer that numbers no option")
+        return letter
+    if isinstance(options, list) and gold in options and gold not in set(LETTERS[: len(options)]):
+        return [LETTERS[options.index(gold)], gold]
+    return gold.strip("()").upper() if LETTER.fullmatch(gold) else gold
+
+
+# From a row to its answer.
+
+
+def _answer(value: Any, column: str, question: str) -> str | list[str]:
+    if column in ("verification_info", "reward_model"):
+        record = plain_value(value) if isinstance(value, str) else value
+        value = record.get("ground_truth") if isinstance(record, dict) else None
+    if isinstance(value, str) and value.startswith(('["', "['")):  # [1, 2] is an interval
+        value = plain_value(value) or value
+    values = value if isinstance(value, list | tuple) else [value]
+    golds = [_bare_answer(_text(item), column) for item in values]
+    golds = [gold for gold in golds if gold.strip("${} ")]
+    if not golds:
+        raise UnusableRow("no answer")
+    # A list of strings holds alternatives. One of numbers, or OlympiadBench's, holds one answer.
+    if len(golds) > 1 and not any(isinstance(item, str) for item in values):
+        return _list_form(question).format(", ".join(golds))
+    if len(golds) == 1 or column == "final_answer":
+        return ", ".join(golds)
+    return golds
+
+
+def _list_form(question: str) -> str:
+    for kind in KNOWN["lists"]:
+        if all(re.search(words, question, re.I) for words in (kind["words"], kind.get("also", ""))):
+            return kind["form"]
+    return "{}"
+
+
+def _bare_answer(gold: str, column: str) -> str:
+    """The answer alone, from a worked solution if need be."""
+    after_hashes = gold.rpartition("####")[2]
+    if "####" in gold and "\\boxed" not in after_hashes:  # GSM8K's
+        gold = re.sub(r"(?<=\d),(?=\d{3}\b)", "", after_hashes).strip()
+    box = BOX.fullmatch(gold.strip("$"))
+    if box:
+        gold = box[1].strip()
+    if gold.isdigit():
+        return gold
+
+    gold = re.sub(r"(?s)^.*<answer>\s*(.*?)\s*</answer>.*", r"\1", gold)
+    boxes = {box[1].strip() for box in BOX.finditer(gold)}
+    is_a_term = re.match(r"\s*[-+*/^]", BOX.split(gold)[-1])  # as in \boxed{1} + x
+    words = re.sub(r"\\text\w*\{.*?\}|\\[a-zA-Z]+", "", gold)
+    is_prose = column == "solution" and re.search(r"[^\W\d]{2} [^\W\d]{2}", words)
+    if len(boxes) == 1 and not is_a_term:
+        gold = boxes.pop()
+    elif len(boxes) > 1 or is_prose:
+        raise UnusableRow("a solution with no single boxed answer")
+    if re.sub(r"\\text|[{}$.]", "", gold).lower() in KNOWN["placeholders"]:
+        raise UnusableRow("a placeholder for an answer")
+    return re.sub(r"(?<!\\)\$", "", gold) if column in ("solution", "final_answer") else gold

@@ -1,0 +1,172 @@
+"""What a run of format 1 recorded, in today's form. This needs no problems, and writes nothing."""
+
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from plumbing.storage.format import (
+    EPISODES,
+    METRICS,
+    MIGRATED,
+    PASS_RATES,
+    checkpoints,
+    read_config,
+)
+from plumbing.training import files
+
+Row = dict[str, Any]
+
+# How a run behaved without each of these. It was newer than the run, or a fork had deleted it.
+WITHOUT: dict[str, Any] = {
+    "task_args": [],
+    "decontaminate": [],
+    "curriculum": "",
+    "max_turns": 1,
+    "max_prompt_tokens": 1024,
+    "temperature": 1.0,
+    "thinking": False,
+    "stop": [],
+    "steps_per_sample": 1,
+    "kl_coef": 0.0,
+    "lora_rank": 0,
+    "dtype": "auto",
+    "fp32_head": False,
+    "prefix_tree": True,
+    "micro_batch_tokens": 8192,
+    "gradient_checkpointing": False,
+    "gpu_gib": None,
+    "holdout": None,
+    "eval_data": [],
+    "eval_limit": 0,
+    "eval_by": [],
+    "eval_every": 0,
+    "eval_temperature": 1.0,
+    "eval_samples": None,
+    "save_every": 0,
+    "log_groups": 2,
+    "reward_timeout": 120.0,
+    "wandb": "",
+    "dry_run": False,
+}
+
+
+# ---- config.json ----
+
+
+def current_config(config: dict[str, Any], run: Path) -> dict[str, Any]:
+    blank: dict[str, Any] = {"changes": [], "defaults": {}, "code": {}, "data_files": {}}
+    current: dict[str, Any] = WITHOUT | blank | {"commit": None} | config
+    current.pop("problems", None)  # their fingerprint
+    current.setdefault("trainer", _trainer(run, current["task"]))
+    current["models"] = _cached_version(run, current["model"])
+    return current | findings(run).get("config", {})
+
+
+def findings(run: Path) -> dict[str, Any]:
+    """What `migrate` found. It is void if the earlier release has since resumed the run."""
+    path = run / MIGRATED / "findings.json"
+    found = json.loads(path.read_bytes()) if path.exists() else {}
+    return found if found.get("for_config") == files.digest(run / "config.json") else {}
+
+
+def _trainer(run: Path, task: str) -> str:
+    """69026fc did not name its script. It is the file that was saved beside the task."""
+    task_names = (Path(task).name, f"{task}_task.py")
+    others = [path for path in run.glob("source/*.py") if path.name not in task_names]
+    return max(others, key=os.path.getmtime).name if others else "nano_grpo.py"
+
+
+def _cached_version(run: Path, model: str) -> dict[str, dict[str, str]]:
+    """A hub model's commit was not recorded. The hub's cache may show which one the run found."""
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE, "models--" + model.replace("/", "--"))
+    main = cache / "refs/main"
+    if Path(model).is_dir() or not main.exists():
+        return {}
+    began = min(map(os.path.getmtime, [run / "config.json", *checkpoints(run).values()]))
+    if main.stat().st_mtime <= began:
+        return {model: {"commit": main.read_text().strip()}}
+
+    # The branch has moved since. So take the last commit that was downloaded before the run.
+    earlier = {}
+    for link in cache.glob("snapshots/*/config.json"):
+        if link.lstat().st_mtime <= began:
+            earlier[link.lstat().st_mtime] = link.parent.name
+    return {model: {"commit": earlier[max(earlier)]}} if earlier else {}
+
+
+# ---- source/ ----
+# It has no plumbing, so it does not run by itself.
+
+WITH_SAVED_CODE = "give this command to eval.py in a checkout of the commit dca1c2f."
+
+
+def put_back(run: Path, copy: str, name: str) -> str:
+    """The command for a file that is gone."""
+    return shlex.join(["cp", str(run / "source" / copy), name])
+
+
+# ---- The logs ----
+# A resume appends today's rows to the same files, and these functions leave those as they are.
+
+
+def current_log(rows: list[Row], name: str, run: Path) -> list[Row]:
+    if name == EPISODES:
+        return [row if "turns" in row else row | {"turns": _turns(row)} for row in rows]
+    if name == METRICS:
+        config = read_config(run)
+        return [_metrics(row, _kl_coef(config, row.get("step", 0))) for row in rows]
+    if name == PASS_RATES and (run / MIGRATED / name).exists():
+        under_new_keys = (run / MIGRATED / name).read_bytes().splitlines()
+        return [*map(json.loads, under_new_keys), *rows]
+    return rows
+
+
+def _turns(episode: Row) -> list[str]:
+    """69026fc logged an episode's whole text, which we cut at its replies, from the last."""
+    text, turns = episode["text"], list[str]()
+    for reply in reversed(episode["replies"]):
+        after = ""
+        if reply and reply in text:
+            text, after = text.rsplit(reply, 1)
+        turns = [reply, after, *turns]
+    return [text, *turns[:-1]]
+
+
+def _kl_coef(config: dict[str, Any], step: int) -> float:
+    for change in config["changes"]:
+        if change["name"] == "kl_coef" and step <= change["step"]:
+            return change["old"]
+    return config["kl_coef"]
+
+
+def _metrics(row: Row, kl_coef: float) -> Row:
+    """Format 1 logged 0 for what it had not measured."""
+    unmeasured = ["grad_norm"] if row.get("skipped_updates") else []
+    if not kl_coef:
+        unmeasured.append("kl")
+    if row.get("trained_tokens") == 0:
+        unmeasured += ["kl", "clip_frac", "logprob_gap", "grad_norm"]
+    kept = [key for key in row if key not in unmeasured or row[key] != 0]
+    return {_escaped(key): row[key] for key in kept}
+
+
+def _escaped(key: str) -> str:
+    """In eval/SET/COLUMN=VALUE/PART, a value had a lookalike for "/", and its "%" as it was."""
+    parts = key.split("/")
+    if len(parts) < 4 or parts[0] != "eval" or "=" not in parts[2]:
+        return key
+    parts[2] = re.sub("%(?!25|2F)", "%25", parts[2]).replace("∕", "%2F")
+    return "/".join(parts)
+
+
+# ---- A checkpoint ----
+
+
+def current_state(state: dict[str, Any], step: int, code: str) -> dict[str, Any]:
+    """69026fc had no queue, and drew once a step. dca1c2f kept its queue through any edit."""
+    return {"queue": {"groups": [], "draws": step}, "code": code} | state

@@ -1,0 +1,1 @@
+"""What is refused or resolved before any weights load."""

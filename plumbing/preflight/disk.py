@@ -1,0 +1,89 @@
+"""Is there room on the disk for a run?"""
+
+import math
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from plumbing.messages import UserError
+from plumbing.preflight import memory
+from plumbing.preflight.memory import GIB
+from plumbing.training import models, process
+from plumbing.training.protocols import Settings
+
+
+def checkpoints_left(cfg: Settings, step: int) -> int:
+    if step >= cfg.steps:
+        return 0
+    every = cfg.save_every or cfg.steps
+    return math.ceil(cfg.steps / every) - step // every
+
+
+def checkpoint_bytes(cfg: Settings, step: int, on_gpu: bool) -> float:
+    """The most that the checkpoints after `step` add to the disk."""
+    needs, count = memory.estimate(cfg, on_gpu), checkpoints_left(cfg, step)
+    # The old resume state is deleted only when the new one is whole. A resume has one already.
+    states = min(count, 1 if step else 2)
+    return count * needs.weights + states * needs.resume_state
+
+
+def check(cfg: Settings, step: int, problem_bytes: int) -> None:
+    """Is there room for the model's download, the problems, and the checkpoints after `step`?"""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    out, hub = _existing(Path(cfg.out)), _existing(Path(HF_HUB_CACHE))
+    if not out.is_dir() or not os.access(out, os.W_OK):
+        raise UserError(f"Cannot write to {out}. Choose another --out.")
+
+    download = 0
+    if not models.is_local(cfg.model):
+        folder = Path(HF_HUB_CACHE, f"models--{cfg.model.replace('/', '--')}")
+        cached = _size(folder, "snapshots/*/*")
+        download = max(0, 2 * memory.shape_of(cfg.model).parameters - cached)
+    free = shutil.disk_usage(hub).free
+    if free < download:
+        raise UserError(
+            f"The model's download needs {download / GIB:.1f} GiB, and {hub} has "
+            f"{free / GIB:.1f} free. Free some space, or set HF_HOME to a folder on another disk."
+        )
+
+    free = shutil.disk_usage(out).free
+    room = free - problem_bytes
+    room += _size(Path(cfg.out), "checkpoints/.*.partial/**/*")  # which a kill left behind
+    if out.stat().st_dev == hub.stat().st_dev:
+        room -= download
+    saves = checkpoint_bytes(cfg, step, process.has_gpu())
+    if saves > room:
+        raise UserError(
+            f"This run needs {saves / GIB:.1f} GiB for checkpoints, and {out} has room for "
+            f"{max(room, 0) / GIB:.1f}. Free some space, or choose another --out. "
+            + _what_would_fit(cfg, step, room)
+        )
+
+
+def _what_would_fit(cfg: Any, step: int, room: float) -> str:
+    """The mildest change whose checkpoints fit in `room`."""
+    changes = {}
+    if cfg.save_every:
+        for every in range(2 * cfg.save_every, cfg.steps, cfg.save_every):
+            changes[f"--save-every {every}"] = replace(cfg, save_every=every)
+        changes["--save-every 0"] = replace(cfg, save_every=0)
+    if not step and not cfg.lora_rank:
+        lora = "--lora-rank 32 --lr 1e-5"
+        changes[lora] = replace(cfg, lora_rank=32)
+        changes[f"{lora} --save-every 0"] = replace(cfg, lora_rank=32, save_every=0)
+    for flags, changed in changes.items():
+        saves = checkpoint_bytes(changed, step, process.has_gpu())
+        if saves <= room:
+            return f"It would fit with {flags}, which needs {saves / GIB:.1f}."
+    return "Saving less often would not be enough."
+
+
+def _size(folder: Path, pattern: str) -> int:
+    return sum(path.stat().st_size for path in folder.glob(pattern) if path.is_file())
+
+
+def _existing(path: Path) -> Path:
+    return next(each for each in [path, *path.resolve().parents] if each.exists())

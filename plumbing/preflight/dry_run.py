@@ -1,0 +1,52 @@
+"""What --dry-run prints."""
+
+from dataclasses import asdict
+
+from plumbing.messages import say, shorten
+from plumbing.preflight import disk, memory
+from plumbing.preflight.memory import GIB
+from plumbing.training import process, ranks
+from plumbing.training.protocols import Settings
+
+
+def verdict(cfg: Settings, needs: memory.Estimate) -> str:
+    card = f"a card of {needs.card / GIB:.0f} GiB"
+    if not needs.fits:
+        return f"That does NOT fit {card}. {memory.advice(cfg)}"
+    held = int(needs.cache / needs.cached_token / cfg.max_model_len)
+    wanted = memory.sampled_per_rank(cfg)
+    if held >= wanted:
+        return f"That fits {card}."
+    return (
+        f"That fits {card}, but the cache holds only {held} of {wanted} episodes at their longest. "
+        f"The others wait, so sampling can take up to {wanted / held:.1f} times as long."
+    )
+
+
+def describe(cfg: Settings, prompt: str, problem: object, problem_bytes: int) -> None:
+    say("\nSettings:")
+    for name, value in asdict(cfg).items():
+        say(f"  {name:24}{value!r}")
+    if problem:
+        say(f"\nThe first problem:\n  {shorten(repr(problem), 600)}")
+    say("\nThe first prompt:\n  | " + prompt.replace("\n", "\n  | "))
+
+    needs = memory.estimate(cfg, on_gpu=True)
+    if not process.has_gpu():
+        say("\nThere is no GPU here. This is what a GPU would need, not what the CPU will.")
+    say(f"\nEstimated GPU memory on each of {ranks.count()} rank(s), in GiB:")
+    sizes = {
+        "trainer at rest": needs.trainer,
+        "sampler's weights": needs.weights,
+        "sampler's cache": needs.cache,
+        "peak while sampling": needs.sampling,
+        "peak while training": needs.training,
+    }
+    for label, size in sizes.items():
+        say(f"  {label:24}{size / GIB:6.1f}")
+    say(verdict(cfg, needs))
+
+    on_gpu = process.has_gpu() or not cfg.recipe.endswith("-cpu")
+    space = disk.checkpoint_bytes(cfg, 0, on_gpu) + problem_bytes
+    count = disk.checkpoints_left(cfg, 0)
+    say(f"Estimated disk: {space / GIB:.1f} GiB in {cfg.out}, for {count} checkpoint(s).")

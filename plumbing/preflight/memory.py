@@ -1,0 +1,205 @@
+"""Estimate a run's GPU memory from the model's config alone. docs/memory.md says how."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import combinations
+from typing import Any
+
+import torch
+
+from plumbing.messages import UserError, say
+from plumbing.preflight import model_types
+from plumbing.training import models, process, ranks
+from plumbing.training.protocols import Settings
+
+GIB = 2**30
+H100 = 79.2 * GIB
+CONTEXT = 2.5 * GIB  # CUDA's context, and vLLM's graphs and activations
+FRAGMENTATION = 1.05  # what torch's allocator holds, for each byte of tensors in training
+FULL_BATCH = 512  # episodes at once, when a whole set is played
+FILLED = 0.9  # the share of the card that sampling may take
+
+# The gradient elements that ZeRO exchanges at once. On a CPU, a small bucket stays in the cache.
+BUCKET = {"cuda": 200_000_000, "cpu": 2_000_000}
+
+
+def head_chunk(on_gpu: bool) -> int:
+    """The tokens whose logits exist at once."""
+    return 1024 if on_gpu else 256
+
+
+def dtype_name(cfg: Settings, on_gpu: bool) -> str:
+    return cfg.dtype.replace("auto", "bfloat16" if on_gpu else "float32")
+
+
+def sampled_per_rank(cfg: Settings) -> int:
+    """The episodes that a rank samples at once for training."""
+    return math.ceil(cfg.steps_per_sample * cfg.prompts_per_step / ranks.count()) * cfg.group_size
+
+
+def episodes_per_rank(cfg: Settings) -> int:
+    """vLLM's batch: the most episodes that training, evaluation or the curriculum asks for."""
+    whole_set: float = 0
+    if cfg.curriculum == "measure":
+        whole_set = FULL_BATCH
+    elif cfg.eval_every:
+        problems: float = 100 if cfg.holdout is None else cfg.holdout
+        if cfg.eval_data:
+            problems = max(problems, cfg.eval_limit or math.inf)
+        whole_set = min(problems * (cfg.eval_samples or 1) / ranks.count(), FULL_BATCH)
+    return max(sampled_per_rank(cfg), math.ceil(whole_set))
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A model's sizes. The widths are those of one token in one layer."""
+
+    parameters: int
+    adapter: int  # the parameters of LoRA at rank 1
+    vocabulary: int
+    layers: int
+    hidden: int
+    inner: int  # the MLP's width
+    queries: int
+    keys: int
+    normalized: int  # what passes through the layer's norms
+
+
+@cache
+def shape_of(model: str) -> Shape:
+    config = models.model_config(model)
+    from transformers import AutoModelForCausalLM
+
+    try:
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(config)
+    except ValueError as error:
+        raise UserError(f"{model} is not a causal language model. Check --model.") from error
+    modules = dict(skeleton.base_model.named_modules())
+    linears = [module for module in modules.values() if isinstance(module, torch.nn.Linear)]
+
+    text = config.get_text_config()
+    heads, hidden = text.num_attention_heads, text.hidden_size
+    head_size = getattr(text, "head_dim", None) or hidden // heads
+    queries, keys = heads * head_size, getattr(text, "num_key_value_heads", heads) * head_size
+    normalized = 2 * hidden
+    if any(name.endswith("q_norm") for name in modules):
+        normalized += queries + keys
+    return Shape(
+        parameters=skeleton.num_parameters(),
+        adapter=sum(linear.in_features + linear.out_features for linear in linears),
+        vocabulary=text.vocab_size,
+        layers=text.num_hidden_layers,
+        hidden=hidden,
+        inner=getattr(text, "intermediate_size", None) or 4 * hidden,
+        queries=queries,
+        keys=keys,
+        normalized=normalized,
+    )
+
+
+def backward_bytes(cfg: Settings, shape: Shape, size: int) -> float:
+    """What a full micro-batch takes at the peak of its backward pass, with numbers of `size`."""
+    tokens = max(cfg.micro_batch_tokens, cfg.max_model_len)
+    uses_tree = cfg.prefix_tree and model_types.tree_serves(models.model_config(cfg.model))
+
+    # What one layer keeps of one token. A norm works in float32, and keeps more if it is trained.
+    layer = size * (4 * shape.inner + 2 * shape.hidden + 2 * shape.queries)
+    layer += shape.normalized * (4 if cfg.lora_rank else 4 + size)
+    layer += size * 2 * shape.keys * (8 if uses_tree else 1)  # the tree gathers up to 8 of each
+    kept = size * shape.hidden if cfg.gradient_checkpointing else layer
+
+    # On top of that comes the head's work, and after it one layer's.
+    head_size = 4 if cfg.fp32_head else size
+    if uses_tree:
+        head = (12 + head_size) * head_chunk(on_gpu=True) * shape.vocabulary
+    else:  # five float32 tensors of every token's logits, since the entropy has a gradient too
+        head = 20 * tokens * shape.vocabulary
+    head_copies = int(cfg.fp32_head) + int(not cfg.lora_rank)  # in float32, and its gradient
+    head += head_copies * head_size * shape.vocabulary * shape.hidden
+    one_layer = 1.5 * layer * tokens
+    return shape.layers * kept * tokens + max(head, one_layer) + size * BUCKET["cuda"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes on one rank's device."""
+
+    card: float
+    trainer: float  # at rest: the policy, the reference and the optimizer's state
+    weights: float  # one copy of the model: vLLM's, or a checkpoint's
+    cache: float
+    cached_token: float
+    training: float  # the peak, while vLLM sleeps
+    resume_state: float  # of all ranks, on the disk
+
+    @property
+    def sampling(self) -> float:
+        return self.trainer + self.weights + self.cache + CONTEXT
+
+    @property
+    def fits(self) -> bool:
+        return max(self.sampling, self.training) <= self.card
+
+
+def card_bytes(cfg: Settings) -> float:
+    limits = [cfg.gpu_gib * GIB] if cfg.gpu_gib else []
+    if process.has_gpu():
+        limits.append(torch.cuda.get_device_properties(None).total_memory)
+    return min(limits, default=H100)
+
+
+def estimate(cfg: Settings, on_gpu: bool, training: bool = True) -> Estimate:
+    models.check_context(cfg.model, cfg.max_model_len)
+    card, shape = card_bytes(cfg), shape_of(cfg.model)
+    size = 2 if dtype_name(cfg, on_gpu) == "bfloat16" else 4
+    weights = size * shape.parameters
+
+    # A trained parameter has a float32 copy and Adam's two moments, which the ranks divide.
+    trained = shape.adapter * cfg.lora_rank or shape.parameters
+    frozen = weights if cfg.lora_rank or cfg.kl_coef else 0
+    trainer = frozen + trained * (size + 12 / ranks.count()) if training else 0
+    gradient = 4 * trained / ranks.count()
+    peak = FRAGMENTATION * (trainer + gradient + backward_bytes(cfg, shape, size)) + CONTEXT
+
+    cached_token = shape.layers * 2 * size * shape.keys  # and values
+    episode = cached_token * (cfg.max_model_len + 64)  # blocks round up
+    room = FILLED * card - trainer - weights - CONTEXT
+    if not on_gpu:
+        room = GIB * min(cfg.steps_per_sample, 2)
+    cache = max(2 * episode, min(episodes_per_rank(cfg) * episode, room))
+    return Estimate(card, trainer, weights, cache, cached_token, peak, 12 * trained)
+
+
+def advice(cfg: Any, training: bool = True) -> str:
+    """The fewest changes with which a run would fit its card."""
+    savings: dict[str, dict[str, Any]] = {  # the mildest first
+        "--gradient-checkpointing": {"gradient_checkpointing": True},
+        f"--micro-batch-tokens {cfg.max_model_len}": {"micro_batch_tokens": cfg.max_model_len},
+        "--dtype bfloat16": {"dtype": "bfloat16"},
+        "--kl-coef 0": {"kl_coef": 0.0},
+        "--lora-rank 32 --lr 1e-5": {"lora_rank": 32},
+    }
+    for count in range(1, len(savings) + 1 if training else 0):
+        for flags in combinations(savings, count):
+            changed = cfg
+            for flag in flags:
+                changed = replace(changed, **savings[flag])
+            if estimate(changed, on_gpu=True).fits:
+                return f"It would fit with {' '.join(flags)}."
+    return "Use a smaller --model, a lower --max-model-len or a larger card."
+
+
+def cache_bytes(cfg: Settings, on_gpu: bool, training: bool) -> int:
+    """Room for every episode at its longest, or what is left. With less, some wait their turn."""
+    needs = estimate(cfg, on_gpu, training)
+    if on_gpu and needs.sampling > needs.card:
+        raise UserError(
+            f"{cfg.model} needs at least {needs.sampling / GIB:.0f} GiB with these settings, and "
+            f"the GPU has {needs.card / GIB:.0f}. {advice(cfg, training)}"
+        )
+    if on_gpu and training and not needs.fits:
+        too_much = f"{needs.training / GIB:.0f} GiB, more than the GPU has"
+        say(f"Warning: training may need {too_much}. {advice(cfg)}")
+    return int(needs.cache)

@@ -1,0 +1,140 @@
+"""What a resume changes, and whether it may."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from plumbing.data import local_files
+from plumbing.messages import UserError, flag, say
+from plumbing.storage.format import METRICS, NOT_SETTINGS, checkpoint_path, checkpoints, read_log
+from plumbing.storage.stored import StoredRun
+from plumbing.training import files, models, ranks
+from plumbing.training.protocols import Settings
+from plumbing.training.tasks import BUILT_IN
+
+# The checkpoint, or the order of the problems, depends on these. Others may change on a resume.
+FIXED = (
+    "task model data decontaminate curriculum seed prompts_per_step holdout "
+    "betas adam_eps weight_decay lora_rank lora_alpha dtype"
+).split()
+# These have no say in how an episode is sampled or judged. Any other may, a fork's too.
+HARMLESS = (
+    "steps save_every log_groups wandb reward_timeout gpu_gib micro_batch_tokens prefix_tree "
+    "gradient_checkpointing eval_data eval_limit eval_by eval_every eval_temperature eval_samples"
+).split()
+
+
+class Resume:
+    """Making one raises if `cfg` cannot continue the run in its --out."""
+
+    def __init__(self, cfg: Settings, trainer: Path, defaults: dict[str, Any]) -> None:
+        self.stored = StoredRun(Path(cfg.out))
+        self._cfg, self._saved, path = cfg, self.stored.config, self.stored.path
+        self.step = max(checkpoints(path), default=0)
+        self.changed: dict[str, str] = {}  # the settings that this resume changes, in words
+        self.history = self._find_changes(defaults)  # and those of earlier ones, for config.json
+
+        if self._saved["trainer"] != trainer.name:
+            raise UserError(
+                f"{path} was trained by {self._saved['trainer']}, and this is {trainer.name}. "
+                f"Resume it with that script, of which {path / 'source'} has a copy, or choose "
+                "another --out."
+            )
+        if not self.step and not (path / "model").exists():
+            self._start_afresh()
+            return
+        reason = self._obstacle()
+        if reason:
+            raise UserError(
+                f"Cannot resume {path}: {reason}. Put that right, or start a new run in another "
+                "--out, perhaps with a checkpoint as its --model."
+            )
+        self.stored.pin_models()
+        models.pin(cfg.model, self._saved["models"].get(self._saved["model"], {}))
+        say(f"Resuming {path} after step {self.step}.")
+        for change in self.changed.values():
+            say(f"  {change}. config.json keeps both.")
+
+    @property
+    def rules_changed(self) -> list[str]:
+        """The changes under which an episode might be sampled or judged differently."""
+        return [change for name, change in self.changed.items() if name not in HARMLESS]
+
+    @property
+    def reads_eval_sets(self) -> bool:
+        """Are the stored sets no longer those of --eval-data and --eval-limit?"""
+        stored = self._saved["eval_data"], self._saved["eval_limit"]
+        return stored != (list(self._cfg.eval_data), self._cfg.eval_limit)
+
+    def _find_changes(self, defaults: dict[str, Any]) -> list[dict[str, Any]]:
+        # A change at this very step trained nothing that was kept, so it is taken back.
+        earlier = self._saved["changes"]
+        undone = {c["name"]: c["old"] for c in earlier if c["step"] == self.step}
+        history = [change for change in earlier if change["step"] < self.step]
+        then = defaults | self._saved | undone
+        for name, new in json.loads(json.dumps(asdict(self._cfg), default=str)).items():
+            old = then.get(name, new)
+            if old != new and not self._is_only_renamed(name):
+                history.append({"step": self.step, "name": name, "old": old, "new": new})
+                self.changed[name] = f"{flag(name)} was {old} and is now {new}"
+        return history
+
+    def _is_only_renamed(self, setting: str) -> bool:
+        """A file is the same one from another working folder, or after a move."""
+        cfg, saved = self._cfg, self._saved
+        if setting == "task":
+            names = [f"{t}_task.py" if t in BUILT_IN else t for t in (cfg.task, saved["task"])]
+            return Path(names[0]).name == Path(names[1]).name
+        if setting == "model" and Path(cfg.model).is_dir():
+            recorded = saved["models"].get(saved["model"], {}).get("digest")
+            return models.folder_digest(Path(cfg.model)) == recorded
+        if setting == "data" and Path(cfg.data).is_file():
+            name, digest = Path(saved["data"]).name, files.digest(Path(cfg.data))
+            recorded = saved["data_files"].items()
+            return any((Path(path).name, known) == (name, digest) for path, known in recorded)
+        return setting in ("out", "resume", "recipe")
+
+    def _start_afresh(self) -> None:
+        path = self.stored.path
+        has_trained = any(row["step"] for row in read_log(path, METRICS))
+        if has_trained and self.rules_changed:
+            raise UserError(
+                f"{path} holds the logs of another experiment, with no checkpoint to resume: "
+                f"{'; '.join(self.rules_changed)}. Choose another --out."
+            )
+        self.history = []
+        say(f"{path} has no checkpoint yet: starting afresh.")
+
+    def _obstacle(self) -> str:
+        cfg, saved = self._cfg, self._saved
+        if not (checkpoint_path(self.stored.path, self.step) / "resume").is_dir():
+            return "its newest checkpoint, or the resume folder in it, was removed"
+        for name, value in saved.items():
+            if name not in NOT_SETTINGS and not hasattr(cfg, name):
+                return f"it had {flag(name)} {value}, and this trainer has no such setting"
+        fixed = [self.changed[name] for name in FIXED if name in self.changed]
+        if fixed:
+            return "; ".join(fixed)
+        if saved["ranks"] != ranks.count():
+            return f"it was saved by {saved['ranks']} rank(s), and this job has {ranks.count()}"
+        if cfg.steps < self.step:
+            return f"it is already at step {self.step}, which is more than --steps"
+        edited = self._edited_file()
+        if edited:
+            return f"{edited} has been edited, and the run keeps to the problems that it stored"
+        return ""
+
+    def _edited_file(self) -> Path | None:
+        """A data file that is gone is not needed. But an edit must not be ignored in silence."""
+        recorded = self._saved["data_files"]
+        found = [Path(path) for path in recorded if Path(path).is_file()]
+        # If the run and its data were moved together, their relative paths still hold.
+        out = Path(self._saved["out"])
+        moved_together = not out.is_absolute() and out.resolve() == self.stored.path.resolve()
+        if recorded and moved_together and "eval_data" not in self.changed:
+            found = local_files(self._cfg) or found
+        for path in found:
+            if files.digest(path) not in recorded.values():
+                return path
+        return None

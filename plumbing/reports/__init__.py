@@ -1,0 +1,1 @@
+"""What is made from a run's folder. Nothing here can cost a run a finished step."""

@@ -1,0 +1,80 @@
+"""The model card. It is for strangers, so it has no path, no secret and none of the user's data."""
+
+import json
+import textwrap
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from plumbing.messages import printable
+from plumbing.reports.public import is_public, public_settings
+from plumbing.storage.format import read_config, read_log
+from plumbing.training import models
+from plumbing.training.chat import Chat
+from plumbing.training.protocols import Settings
+from plumbing.training.tasks import Task
+
+USAGE = """from transformers import pipeline
+model = pipeline("text-generation", ".")  # this folder, or its id on the hub
+prompt = {prompt!r}
+print(model(prompt, add_special_tokens=False, max_new_tokens={tokens})[0]["generated_text"])"""
+
+
+def text(cfg: Settings, task: Task, chat: Chat, sizes: Mapping[str, int], step: int) -> str:
+    """`sizes` are the numbers of problems in the evaluation sets."""
+    card = "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [grpo]\n"
+    if models.is_local(cfg.model):
+        base = f"a local `{models.model_config(cfg.model).model_type}` model"
+    else:
+        card += f"base_model: {json.dumps(cfg.model)}\n"
+        base = f"`{cfg.model}`, at commit `{models.describe(cfg.model)['commit']}`"
+    card += f"---\n# Trained with nano-grpo\n\nThis is {base}, after step {step} of GRPO.\n"
+
+    prompt = _prompt(cfg, task, chat)
+    sections = {
+        "Results on problems that training never saw": "\n".join(_results(Path(cfg.out), sizes)),
+        "How to prompt it: keep the wording that it was trained on, in its chat template": prompt,
+        "How to load it and run that prompt": USAGE.format(prompt=prompt, tokens=cfg.max_tokens),
+        "Settings, less any that may be private": "\n".join(_settings(cfg)),
+    }
+    for title, body in sections.items():
+        indented = textwrap.indent(printable(body) or "None was logged.", "    ")  # never Markdown
+        card += f"\n## {title}\n\n{indented}\n"
+    return card
+
+
+def _prompt(cfg: Settings, task: Task, chat: Chat) -> str:
+    """For the made-up problem that a task may give as EXAMPLE, unless --task-args could show."""
+    messages = [{"role": "user", "content": "YOUR PROMPT (the trained wording is left out here)"}]
+    if task.example is not None and is_public("task_args", cfg.task_args):
+        messages = task.build_prompt(task.example, [])
+    return chat.tokenizer.decode(chat.encode(messages))
+
+
+def _results(run: Path, sizes: Mapping[str, int]) -> Iterator[str]:
+    """Each set's first and last evaluation, without --eval-by's, which name values in the data."""
+    rows = read_log(run)
+    for number, (name, size) in enumerate(sizes.items(), 1):
+        title = name if name == "holdout" or is_public("eval_data", name) else f"set {number}"
+        scored = [row for row in rows if f"eval/{name}/reward" in row]
+        for row in scored[:1] + scored[1:][-1:]:
+            scores = ", ".join(_scores(row, f"eval/{name}/"))
+            yield f"{title}, {size:,} problems, at step {row['step']}: {scores}"
+
+
+def _scores(row: Mapping[str, Any], prefix: str) -> Iterator[str]:
+    for key, value in row.items():
+        part = key.removeprefix(prefix)
+        if key.startswith(prefix) and "/" not in part and value is not None:
+            yield f"{part} {value:.3g}"
+
+
+def _settings(cfg: Settings) -> Iterator[str]:
+    shown = public_settings(cfg)
+    for name, value in shown.items():
+        yield f"{name} = {value!r}"
+    for change in read_config(Path(cfg.out))["changes"]:
+        name, old = change["name"], change["old"]
+        if name in shown:
+            before = repr(old) if is_public(name, old) else "different"
+            yield f"# Until step {change['step']}, {name} was {before}."

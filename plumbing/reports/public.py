@@ -1,0 +1,35 @@
+"""The settings that strangers may see, on a model card or in Weights & Biases."""
+
+from dataclasses import asdict
+from typing import Any, Literal, get_origin, get_type_hints
+
+from plumbing.data.sources import SOURCES
+from plumbing.training import models, settings
+from plumbing.training.protocols import Settings
+
+NOT_TRAINING = "out resume dry_run wandb log_groups save_every reward_timeout gpu_gib".split()
+
+
+def is_public(name: str, value: Any) -> bool:
+    """A number is. Text may be a path, a key or the user's data, unless it is one of ours."""
+    if isinstance(value, list | tuple):
+        return all(is_public(name, item) for item in value)
+    if value is None or isinstance(value, int | float):
+        return True
+    if name in ("data", "eval_data", "decontaminate") and value in SOURCES:
+        return True
+    for recipe in settings.recipes().values():
+        ours = recipe.get(name, [])
+        if value in (ours if isinstance(ours, list) else [ours]):
+            return True
+    return False
+
+
+def public_settings(cfg: Settings) -> dict[str, Any]:
+    types, shown = get_type_hints(type(cfg)), {}
+    for name, value in asdict(cfg).items():
+        is_a_choice = get_origin(types[name]) is Literal
+        is_on_the_hub = name == "model" and not models.is_local(cfg.model)
+        if name not in NOT_TRAINING and (is_a_choice or is_on_the_hub or is_public(name, value)):
+            shown[name] = value
+    return shown

@@ -1,0 +1,125 @@
+"""Open a run that exists: its settings, problems and model, and where its code is on this disk.
+
+Its config.json may name any file. None inside the folder runs unless the user has named it.
+"""
+
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from plumbing.data import Data, python_rows
+from plumbing.messages import UserError, flag
+from plumbing.storage import problems, source
+from plumbing.storage.format import PROBLEMS, needs_migration, read_config
+from plumbing.training import models
+from plumbing.training.chat import Chat
+from plumbing.training.protocols import Problem, Settings
+from plumbing.training.tasks import BUILT_IN, Task, task_path
+
+
+class StoredRun:
+    def __init__(self, path: Path) -> None:
+        self.path, self.config = path, read_config(path)
+
+    def holds(self, file: Path) -> bool:
+        return file.resolve().is_relative_to(self.path.resolve())
+
+    def file(self, name: str, command: str) -> Path:
+        """The user's own trainer, task or data file, by the name that config.json has for it.
+
+        `command` is the one that would run the saved copy instead.
+        """
+        if name in BUILT_IN:
+            return task_path(name)
+        record = self.config["code"].get(name, {"path": name, "copy": Path(name).name})
+        if self.holds(source.ROOT):  # the user ran the saved copy of this very file
+            return source.ROOT / record["copy"]
+        places = [Path(record["path"]), Path(name)]
+        if name == self.config["trainer"]:
+            # A trainer in another checkout belongs with that one's plumbing, so ours comes first.
+            in_a_checkout = (places[0].parent / "plumbing").is_dir()
+            places.insert(0 if in_a_checkout else 1, source.ROOT / name)
+        for place in places:
+            if place.is_file() and not self.holds(place):
+                return place.resolve()
+        if needs_migration(self.path):
+            from plumbing import migration
+
+            command = migration.put_back(self.path, record["copy"], name)
+        raise UserError(
+            f"{self.path} was made with {record['path']}, which is not here. The run has a copy, "
+            f"which runs only when you name it. If you trust it: {command}"
+        )
+
+    def settings(self, typed: Collection[str]) -> dict[str, Any]:
+        """For a resume that is given only the folder. `typed` are the flags that override them."""
+        values = dict(self.config)
+        if "task" not in typed and values["task"] not in BUILT_IN:
+            values["task"] = str(self.file(values["task"], self.resume_command()))
+        for setting in {"data", "eval_data", "decontaminate"}.difference(typed):
+            named = values[setting] if isinstance(values[setting], list) else [values[setting]]
+            for name in filter(lambda name: name.endswith(".py"), named):
+                if self.holds(Path(name)) or self.holds(Path(name.partition("=")[2] or name)):
+                    raise UserError(
+                        f"{name} is code in the run's folder, which runs only when you name it. "
+                        f"If you trust it, pass it as {flag(setting)}."
+                    )
+        return values
+
+    def with_saved_code(self, command: str) -> str:
+        """What to tell a user who wants the saved code: `command`, if source/ runs by itself."""
+        if needs_migration(self.path):
+            from plumbing import migration
+
+            return migration.WITH_SAVED_CODE
+        return command
+
+    def resume_command(self) -> str:
+        return f"python {self.path / 'source' / self.config['trainer']} --out {self.path} --resume"
+
+    def differences(self, trainer: Path, task: Path) -> list[str]:
+        """Which of the files that would run are not as the run saved them."""
+        return source.differences(source.read(source.of_training(trainer, task)), self.path)
+
+    def pin_models(self) -> None:
+        for name, version in self.config["models"].items():
+            models.pin(name, version)
+
+    def data(
+        self,
+        cfg: Settings,
+        task: Task,
+        chat: Chat,
+        refresh_eval: bool = False,
+        recheck: bool = False,
+        command: str = "",
+    ) -> Data:
+        """The problems that the run trained on and held out. `command` is as for `file`."""
+
+        rows_in = cache(python_rows)  # run twice, a file would define each of its classes twice
+
+        def rows_of(eval_set: str | None) -> list[Problem]:
+            if eval_set not in (None, "holdout"):
+                names = self._eval_files()
+            elif cfg.data == self.config["data"]:
+                names = [cfg.data]
+            else:
+                return rows_in(Path(cfg.data))  # the user has given its new place
+            rows: list[Problem] = []
+            for name in names:
+                rows += rows_in(self.file(name, command or self.resume_command()))
+            return rows
+
+        folder = self.path
+        if needs_migration(self.path):
+            from plumbing import migration
+
+            folder = migration.migrate(self.path, task.path, task.layout)
+            self.config = read_config(self.path)
+        train, eval_sets, dropped = problems.unpack(folder / PROBLEMS, rows_of)
+        return Data.stored(cfg, task, chat, train, eval_sets, dropped, refresh_eval, recheck)
+
+    def _eval_files(self) -> list[str]:
+        names = [name.rpartition("=")[2] for name in self.config["eval_data"]]
+        return [name for name in names if name.endswith(".py")]

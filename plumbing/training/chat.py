@@ -1,0 +1,123 @@
+"""Tasks deal in chat messages, and the loop in tokens. `Chat` translates."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from plumbing.messages import UserError
+from plumbing.training.protocols import Message
+
+# Rendering the real history again would change tokens that the model has already seen: Qwen3's
+# template drops earlier reasoning. So a later turn is rendered after this, and cut from it.
+EARLIER = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@REPLY@"}]
+OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
+EMPTY_THOUGHT = re.compile(r"(<think>\s*)?</think>\s*\Z")
+THINK_TAGS = ("<think>", "</think>")  # a task may write these, even where they are special tokens
+BREAK = "\ufdd0"  # no token may span this mark, which Unicode keeps out of real text
+
+
+def prefill(messages: Sequence[Message]) -> str:
+    """A closing assistant message, such as "<think>", starts the model's reply for it."""
+    return messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
+
+
+class Chat:
+    """Writes a task's messages the way this model's chat template does."""
+
+    def __init__(self, tokenizer: Any, thinking: bool = False) -> None:
+        self.tokenizer, self.thinking = tokenizer, thinking
+        added = tokenizer.added_tokens_decoder.items()
+        special = {number: token.content for number, token in added if token.special}
+        texts = [re.escape(text) for text in special.values() if text not in THINK_TAGS]
+        self._starts_special = re.compile(f"(?s)(?={'|'.join(texts) or '(?!)'}).")
+        # A reply may end with the token that closes a turn, which base models do not list as EOS.
+        closing = self.encode(EARLIER[:1], first=False)
+        self.stop_tokens = [token for token in closing if token in special][:1]
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters. With it, a text can be known to be too long without encoding it."""
+        return max(map(len, self.tokenizer.get_vocab()))
+
+    def encode(self, messages: Sequence[Message], first: bool = True) -> list[int]:
+        return self.prompt(messages, first)[0]
+
+    def prompt(self, messages: Sequence[Message], first: bool = True) -> tuple[list[int], str]:
+        """The tokens that open an episode or, if not `first`, that follow a reply; and the text
+        with which they start the next reply."""
+        start = prefill(messages)
+        if messages[-1]["role"] == "assistant":
+            messages = messages[:-1]
+        messages = [{**m, "content": self._as_text(m.get("content") or "")} for m in messages]
+        if first:
+            text = self._render(messages)
+        else:
+            text = self._render([*EARLIER, *messages]).partition("@REPLY@")[2]
+        if self.tokenizer.chat_template:
+            text, start = _one_think_tag(text, start)
+
+        has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
+        opening, *pieces = (text + self._as_text(start)).split(BREAK)
+        tokens = self.tokenizer.encode(opening, add_special_tokens=first and not has_bos)
+        for piece in pieces:
+            tokens += self.tokenizer.encode(piece, add_special_tokens=False)
+        return tokens, start
+
+    def next_prompt(self, messages: Sequence[Message], after: int) -> tuple[list[int], str]:
+        """`prompt` for a later turn, which follows a reply whose last token was `after`."""
+        tokens, start = self.prompt(messages, first=False)
+        if tokens[0] == after and after in self.stop_tokens:
+            return tokens[1:], start  # the model has closed its turn itself
+        return tokens, start
+
+    def text_of(self, reply: Any) -> str:
+        """vLLM's reply as text, without the token that ended it and with a whole stop string."""
+        tokens, stop = reply.token_ids, reply.stop_reason
+        if reply.finish_reason == "length":
+            return self.tokenizer.decode(tokens)
+        end_tokens = [*self.stop_tokens, self.tokenizer.eos_token_id]
+        if isinstance(stop, str) and tokens[-1] not in end_tokens:
+            return "".join(self.tokenizer.decode(tokens).partition(stop)[:2])
+        return self.tokenizer.decode(tokens[:-1])
+
+    def _as_text(self, content: str) -> str:
+        """A row, a web page or a quoted reply may hold "<|im_end|>", which must end no turn."""
+        return self._starts_special.sub(lambda first: first[0] + BREAK, content)
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        template, tools = self.tokenizer.chat_template, messages[0].get("tools") or None
+        for key in ("tools", "tool_calls"):
+            if any(message.get(key) for message in messages) and key not in str(template):
+                raise UserError(
+                    f'The task gives "{key}", which this model\'s chat template would leave out. '
+                    "Write them into the messages' text, or choose a model that is made for tools."
+                )
+        if not template:
+            return "".join(message["content"] + "\n\n" for message in messages)
+        options = {"add_generation_prompt": True, "enable_thinking": self.thinking}
+        try:
+            return self.tokenizer.apply_chat_template(messages, tools, tokenize=False, **options)
+        except TemplateError as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise UserError(
+                f"This model's chat template refuses messages with the roles {roles}: {error}. "
+                "Change the task's messages; a system message's text can open the user's."
+            ) from error
+
+
+def _one_think_tag(text: str, start: str) -> tuple[str, str]:
+    """A template may open <think> itself, or write an empty thought, and so may the task. Leave
+    one open tag at most, in `start`, where the reward sees whether the model ever closed it."""
+    task_opens = start.lstrip().startswith("<think>")
+    opened = OPEN_THOUGHT.search(text)
+    if not opened:
+        if task_opens:
+            text = EMPTY_THOUGHT.sub("", text)
+        return text, start
+    text, tag = text[: opened.start()], opened[0]
+    if tag.startswith(start):
+        return text, tag
+    return text, start if task_opens else tag + start

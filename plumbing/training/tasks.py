@@ -1,0 +1,187 @@
+"""Load a task file, and call its two functions within a time limit and with checked results."""
+
+import inspect
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from plumbing.messages import UserError, choices, shorten
+from plumbing.training.modules import ROOT, load_file
+from plumbing.training.protocols import Message, Problem, Settings
+from plumbing.training.watchdog import Watchdog
+
+BUILT_IN = ("countdown", "math", "wordle", "code")
+
+
+def task_path(task: str) -> Path:
+    if task in BUILT_IN:
+        return ROOT / f"{task}_task.py"
+    if not task.endswith(".py"):
+        known = choices(task, [*BUILT_IN, "a .py file"])
+        raise UserError(f"There is no task named {task}. {known}")
+    if not Path(task).is_file():
+        raise UserError(f"The task file {task} does not exist. Check --task.")
+    return Path(task).resolve()
+
+
+def task_name(task: str) -> str:
+    """It decides the default recipe. Our `countdown_task.py` is `countdown`."""
+    return next((name for name in BUILT_IN if task_path(name) == Path(task).resolve()), task)
+
+
+def _load(path: Path) -> ModuleType:
+    module = load_file(path, f"nano_grpo_task_{path.stem}")
+    for name in ("build_prompt", "reward"):
+        if not callable(getattr(module, name, None)):
+            raise UserError(f"{path} must define {name}(problem, replies). See docs/tasks.md.")
+    return module
+
+
+def _options(pairs: Sequence[str]) -> dict[str, Any]:
+    options = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not key or not equals:
+            raise UserError(f"--task-args takes key=value pairs, and {pair!r} is not one.")
+        if key == "max_turns":
+            raise UserError("Set max_turns with --max-turns, not in --task-args.")
+        try:
+            options[key] = json.loads(value)
+        except ValueError:
+            options[key] = value
+    return options
+
+
+def _brief(value: object) -> str:
+    return shorten(repr(value), 300)
+
+
+def _more_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Those after its problem and replies."""
+    return dict(list(inspect.signature(function).parameters.items())[2:])
+
+
+def _made_up_episode(problem: Problem) -> Any:
+    return SimpleNamespace(
+        problem=problem, state={}, replies=[], lengths=[], truncated=False, evaluating=False
+    )
+
+
+class Task:
+    """A task file's functions. Their failures name the problem that they were given."""
+
+    def __init__(self, cfg: Settings) -> None:
+        self.path = task_path(cfg.task)
+        self._options = {**_options(cfg.task_args), "max_turns": cfg.max_turns}
+        self._module = _load(self.path)
+        self.layout: str | None = getattr(self._module, "LAYOUT", None)
+        self.example: Problem | None = getattr(self._module, "EXAMPLE", None)  # for the model card
+        self._watchdog = Watchdog(cfg.reward_timeout)
+
+    @property
+    def needs_group(self) -> bool:
+        """Whether a reward must wait for the episode's whole group."""
+        return "group" in _more_parameters(self._module.reward)
+
+    def _call(self, name: str, problem: Problem, replies: Sequence[str], **more: Any) -> Any:
+        def where() -> str:
+            return f"{self.path.name}'s {name}, on the problem {_brief(problem)}"
+
+        function = getattr(self._module, name)
+        parameters = _more_parameters(function)
+        wanted = {key: value for key, value in more.items() if key in parameters}
+        for key, value in wanted.items():
+            if value is None and parameters[key].default is inspect.Parameter.empty:
+                raise UserError(
+                    f"{self.path.name}'s {name} asks for `{key}`, which it is not given here. "
+                    "Only a reward gets `group`."
+                )
+        try:
+            with self._watchdog.watching(where):
+                return function(problem | self._options, list(replies), **wanted)
+        except UserError:
+            raise
+        except (SystemExit, StopIteration) as error:  # neither can pass from a thread to the loop
+            raise RuntimeError(f"{error!r} was raised in {where()}.") from error
+        except Exception as error:
+            error.add_note(f"This happened in {where()}.")
+            if isinstance(error, KeyError):
+                error.add_note(f"The problem's columns are: {', '.join(problem)}.")
+            if replies:
+                error.add_note(f"The last reply was {_brief(replies[-1])}.")
+            raise
+
+    def build_prompt(
+        self, problem: Problem, replies: Sequence[str], episode: Any = None
+    ) -> list[Message]:
+        if episode is None and not replies:
+            episode = _made_up_episode(problem)
+        messages = self._call("build_prompt", problem, replies, episode=episode, group=None)
+        if not _is_prompt(messages, may_end=bool(replies)):
+            raise UserError(
+                f"{self.path.name}'s build_prompt returned {_brief(messages)} for the problem "
+                f'{_brief(problem)}. It must return [{{"role": "user", "content": "some text"}}] '
+                "or more such messages, or [] after a reply to end the episode."
+            )
+        return list(messages)
+
+    def reward(
+        self, problem: Problem, replies: Sequence[str], episode: Any = None, group: Any = None
+    ) -> dict[str, float]:
+        """The reward's parts, less any that it gave as None, for "does not apply"."""
+        parts = self._call("reward", problem, replies, episode=episode, group=group)
+        if not _is_reward(parts):
+            raise UserError(
+                f"{self.path.name}'s reward returned {_brief(parts)} for the problem "
+                f"{_brief(problem)} and the reply {_brief(replies[-1])}. It must return named, "
+                'finite numbers, such as {"correct": 1.0}.'
+            )
+        return {name: float(value) for name, value in parts.items() if value is not None}
+
+    def rehearse(self, problem: Problem, reply: str) -> None:
+        """Grade a made-up reply, so that a broken reward shows before any weights load."""
+        group = [_made_up_episode(problem), _made_up_episode(problem)]
+        for episode in group:
+            self.build_prompt(problem, [], episode)
+            episode.replies, episode.lengths, episode.tokens = [reply], [1], [0]
+        self.reward(problem, [reply], group[0], group)
+
+
+def eval_samples(cfg: Settings, task: Task) -> int:
+    """The episodes of each problem in an evaluation. A reward that compares them needs a group."""
+    if cfg.eval_samples:
+        return cfg.eval_samples
+    return cfg.group_size if task.needs_group else 1
+
+
+def _is_prompt(messages: Any, may_end: bool) -> bool:
+    if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
+        return False
+    if not messages:
+        return may_end
+    asks = any(message["role"] != "assistant" for message in messages)
+    return asks and "tool_calls" not in messages[-1]
+
+
+def _is_reward(parts: Any) -> bool:
+    if not isinstance(parts, Mapping) or not parts:
+        return False
+    named = all(isinstance(name, str) and name for name in parts)
+    return named and all(value is None or _is_finite(value) for value in parts.values())
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        return False
+    content = message.get("content")
+    return isinstance(content, str) or (content is None and "tool_calls" in message)
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, OverflowError):
+        return False
