@@ -22,6 +22,7 @@ train: $(READY)
 test: $(CPU_VENV)/dev-installed
 	$(CPU_VENV)/bin/ruff check .
 	$(CPU_VENV)/bin/ruff format --check .
+	$(CPU_VENV)/bin/lint-imports --no-cache --no-logo
 	$(CPU_VENV)/bin/mypy
 	$(CPU_VENV)/bin/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 

@@ -31,7 +31,7 @@ from plumbing.evaluation.options import Options, check
 from plumbing.evaluation.results import Results
 from plumbing.evaluation.subject import Subject
 from plumbing.messages import say
-from plumbing.preflight import memory
+from plumbing.preflight import memory, settings
 from plumbing.reports.comparison import compare
 from plumbing.reports.episodes import write_page
 from plumbing.reports.folder import claim
@@ -55,18 +55,19 @@ class Examiner:
         if will_swap:
             sized = with_room_to_swap(sized)
 
-        process.check_installation()
+        settings.check_installation()
         self.device = process.start()
-        engine_settings = self.trainer.vllm_settings(sized, self.device, training=False)
+        engine_settings = self.trainer.vllm_settings(sized, self.device)
+        engine_settings |= memory.vllm_limits(sized, self.device, training=False)
         self.sampler = self.trainer.Sampler(what.task, what.chat, engine_settings)
         if will_swap:
-            with engine.guard(self.sampler.llm):  # a swap for the same weights must change nothing
+            with engine.guard(self.sampler.engine):  # a swap for the same weights changes nothing
                 self.swap(self.held)
 
     def swap(self, weights: str) -> None:
         self.sampler.engine.sleep()
         model = self.trainer.load_model(replace(self.cfg, model=weights), self.device)
-        self.trainer.sync(model, self.sampler.llm)
+        self.trainer.sync(model, self.sampler)
         self.held = weights
 
     def play(self, candidate: Candidate, exam: Exam, positions: range) -> Groups:
@@ -115,9 +116,9 @@ def score(options: Options, what: Subject) -> None:
     exams, notes = examination.exams, what.notes + examination.notes
     for note in notes:
         say(note)
-    models.model_folder(cfg.model, memory.dtype_name(cfg, process.has_gpu()))  # may download
+    models.model_folder(cfg.model, process.dtype_name(cfg.dtype, process.has_gpu()))  # may download
 
-    code = source.of_training(subject.file_of(what.trainer), task.path)
+    code = source.of_training(subject.file_of(what.trainer), task.path, Path(options.run))
     code = source.add(code, [Path(__file__)])
     inputs = protocol.describe(cfg, what.chat.tokenizer.chat_template, code, candidates, exams)
     default = results.default_folder(options, task.path, cfg.model)

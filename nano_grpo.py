@@ -5,21 +5,19 @@ answer. So we let the model try each problem several times, and make its better 
 likely and its worse ones less. That is Group Relative Policy Optimization (arXiv:2402.03300):
 
     for step in range(steps):
-        sync(model)                                               # vLLM gets the newest weights
-        losses = []
-        for problem in draw(P):
-            group = [sample(model, problem) for _ in range(G)]    # G attempts, made by vLLM
-            r = [reward(problem, attempt) for attempt in group]   # scored by the task
-            advantages = (r - mean(r)) / std(r)                   # better or worse than the rest?
-            for attempt, A in zip(group, advantages):
-                logp = log_probabilities(model, attempt)          # one for each token it chose
-                losses.extend(-(A * logp))
-        mean(losses).backward()
-        optimizer.step()                                          # DeepSpeed updates the weights
+        groups = [[play(model, problem) for _ in range(G)] for problem in draw(P)]   # by vLLM
+        for group in groups:
+            r = [attempt.reward for attempt in group]       # each was scored by the task
+            A = (r - mean(r)) / std(r)                      # better or worse than the rest?
+        loss = mean(-A * logp)                              # over every token that the model chose
+        loss.backward(); optimizer.step()                   # DeepSpeed updates the weights
+        sync(model)                                         # vLLM gets the new ones
+        end_step()                                          # a checkpoint may be made from here
 
 This file builds those lines one by one, and its last screen is that loop. The *policy* is the model
 in training, the *sampler* is vLLM's fast copy of it, and the *reference* is the model we started
-from. Under torchrun, each GPU's process is a *rank*. docs/lab.ipynb takes one step by hand.
+from. Under torchrun, each GPU's process is a *rank*. All else that a step needs is in
+plumbing/training/, and docs/lab.ipynb takes one step by hand.
 
     python nano_grpo.py --task countdown          # one H100
     python nano_grpo.py --recipe countdown-cpu    # two CPU cores
@@ -33,28 +31,40 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from statistics import fmean
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
+from annotated_types import Ge, Gt, Le, Lt
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from plumbing.data import Data
 from plumbing.messages import say
-from plumbing.preflight import memory, model_types
-from plumbing.reports.report import Report
-from plumbing.training import engine, exits, models, process, ranks, settings, tree
+from plumbing.preflight import dry_run, memory, model_types, settings
+from plumbing.preflight.start import Start
+from plumbing.reports import card, tracking
+from plumbing.reports.progress import Progress
+from plumbing.training import engine, exits, models, process, ranks, tree
 from plumbing.training.chat import Chat
 from plumbing.training.clock import timed
 from plumbing.training.folder import RunFolder
 from plumbing.training.metrics import UpdateMetrics, eval_metrics
-from plumbing.training.protocols import Problem
-from plumbing.training.tasks import Task, eval_samples
+from plumbing.training.protocols import Problem, Problems
+from plumbing.training.report import Report
+from plumbing.training.tasks import Task
 from plumbing.training.weights import fp32_head, fuse_norms, plain_weights
 
 # ---- 1. Config -----------------------------------------------------------------------------------
 # Each field is a flag. Skip them at first: the sections below explain their terms.
+
+# A type can hold its range, which is checked at the start. Ge is "greater or equal".
+Count = Annotated[int, Gt(0)]
+Natural = Annotated[int, Ge(0)]
+Positive = Annotated[float, Gt(0)]
+NonNegative = Annotated[float, Ge(0)]
+Cap = Annotated[float, Ge(1)]
+Rate = Annotated[float, Ge(0), Lt(1)]
 
 
 @dataclass(frozen=True)
@@ -69,68 +79,68 @@ class Config:
     task_args: tuple[str, ...] = ()  # key=value pairs, which the task finds in each problem
     decontaminate: tuple[str, ...] = ()  # drop problems that resemble those of these sets
     curriculum: str = ""  # draw easy problems first, by pass rates: eval.py's JSONL, or "measure"
-    seed: int = 0  # decides the order of problems, the sampling and LoRA's first weights
+    seed: Natural = 0  # decides the order of problems, the sampling and LoRA's first weights
 
     # -- Sample --
-    steps: int = 300  # rounds of sampling and training
-    prompts_per_step: int = 16  # P, the problems in a step, over all GPUs
-    group_size: int = 8  # G, the episodes (attempts) at each problem
-    max_turns: int = 1  # the most replies in an episode
-    max_tokens: int = 1024  # the most tokens in a reply
-    max_prompt_tokens: int = 1024  # problems with a longer first prompt are dropped
-    max_model_len: int = 2048  # the most tokens in an episode, prompts included
-    temperature: float = 1.0  # higher explores more
+    steps: Count = 300  # rounds of sampling and training
+    prompts_per_step: Count = 16  # P, the problems in a step, over all GPUs
+    group_size: Annotated[int, Ge(2)] = 8  # G, the episodes (attempts) at a problem, to compare
+    max_turns: Count = 1  # the most replies in an episode
+    max_tokens: Count = 1024  # the most tokens in a reply
+    max_prompt_tokens: Count = 1024  # problems with a longer first prompt are dropped
+    max_model_len: Count = 2048  # the most tokens in an episode, prompts included
+    temperature: Annotated[float, Ge(0.01)] = 1.0  # higher explores more
     thinking: bool = False  # let a model such as Qwen3 think before it replies
     stop: tuple[str, ...] = ()  # a reply also ends at any of these strings, and keeps it
-    steps_per_sample: int = 1  # K: sample this many steps' problems at once, which is faster
+    steps_per_sample: Count = 1  # K: sample this many steps' problems at once, which is faster
 
     # -- Advantages and loss weights --
     scale_advantages: bool = True  # divide advantages by their group's standard deviation
     average: Literal["token", "episode", "prompt", "constant"] = "token"  # loss normalization
     tied: Literal["skip", "train", "drop", "resample"] = "skip"  # for a group of equal rewards
     mask_truncated: bool = False  # leave out episodes that ran out of tokens
-    overlong_tokens: int = 0  # penalize replies that end this near max_tokens, by 0 to 1
+    overlong_tokens: Natural = 0  # penalize replies that end this near max_tokens, by 0 to 1
 
     # -- Loss --
     loss: Literal["clip", "cispo"] = "clip"  # how to limit the importance ratio, off-policy
-    updates_per_step: int = 1  # optimizer updates on each step's episodes
-    clip_low: float = 0.2  # clip: stop pushing a token down at a ratio of 1 - this
-    clip_high: float = 0.2  # clip: stop pushing a token up at a ratio of 1 + this
-    cispo_cap: float = 5.0  # cispo: the largest ratio that a token is weighted by
-    sampler_cap: float = 3.0  # the largest correction for the sampler's rounding
-    kl_coef: float = 0.001  # the pull towards the reference; 0 needs no reference
+    updates_per_step: Count = 1  # optimizer updates on each step's episodes
+    clip_low: Annotated[float, Ge(0), Le(1)] = 0.2  # clip: stop pushing down at a ratio of 1 - this
+    clip_high: NonNegative = 0.2  # clip: stop pushing a token up at a ratio of 1 + this
+    cispo_cap: Cap = 5.0  # cispo: the largest ratio that a token is weighted by
+    sampler_cap: Cap = 3.0  # the largest correction for the sampler's rounding
+    kl_coef: NonNegative = 0.001  # the pull towards the reference; 0 needs no reference
 
     # -- Train --
-    lr: float = 1e-6  # AdamW's learning rate; LoRA and very small models want about 1e-5
-    warmup_steps: int = 0  # the learning rate rises linearly over this many first steps
-    decay_steps: int = 0  # the learning rate falls to a tenth over this many last steps
-    betas: tuple[float, float] = (0.9, 0.999)  # AdamW's decay rates for its two moments
-    adam_eps: float = 1e-8  # AdamW's epsilon
-    weight_decay: float = 0.0  # AdamW's weight decay
-    max_grad_norm: float = 1.0  # larger gradients are scaled down to this; 0 turns it off
-    lora_rank: int = 0  # train LoRA adapters of this width; 0 trains every weight
-    lora_alpha: float = 64.0  # adapters are scaled by this over their width
+    lr: NonNegative = 1e-6  # AdamW's learning rate; LoRA and tiny models want about 1e-5
+    warmup_steps: Natural = 0  # the learning rate rises linearly over this many first steps
+    decay_steps: Natural = 0  # the learning rate falls to a tenth over this many last steps
+    betas: tuple[Rate, Rate] = (0.9, 0.999)  # AdamW's decay rates for its two moments
+    adam_eps: Positive = 1e-8  # AdamW's epsilon
+    weight_decay: NonNegative = 0.0  # AdamW's weight decay
+    max_grad_norm: NonNegative = 1.0  # larger gradients are scaled down to this; 0 is off
+    lora_rank: Natural = 0  # train LoRA adapters of this width; 0 trains every weight
+    lora_alpha: Positive = 64.0  # adapters are scaled by this over their width
 
     # -- Precision and memory --
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"  # bfloat16 on a GPU, else float32
     fp32_head: bool = False  # compute logits in float32, so that sampler and policy agree better
     prefix_tree: bool = True  # compute a shared prompt once; if off, `padded_logprobs` runs
-    micro_batch_tokens: int = 8192  # tokens in one backward pass; changes memory, not the update
+    micro_batch_tokens: Count = 8192  # tokens in a backward pass; changes memory, not the update
     gradient_checkpointing: bool = True  # recompute activations: much less memory, a third slower
-    gpu_gib: float | None = None  # the GPU memory to plan for; by default the card's
+    gpu_gib: Positive | None = None  # the GPU memory to plan for; by default the card's
 
     # -- Evaluation and the run's folder --
     out: str = ""  # the run's folder; by default runs/<recipe>
-    holdout: int | None = None  # problems kept for evaluation; by default a tenth, at most 100
+    holdout: Natural | None = None  # problems kept for evaluation; by default a tenth, up to 100
     eval_data: tuple[str, ...] = ()  # more sets to evaluate on
-    eval_limit: int = 0  # the most problems used from each of those; 0 is all
+    eval_limit: Natural = 0  # the most problems used from each of those; 0 is all
     eval_by: tuple[str, ...] = ()  # also log evaluations by each value of these columns
-    eval_every: int = 25  # steps between evaluations; 0 turns them off
-    eval_temperature: float = 1.0  # 0 is greedy
-    eval_samples: int | None = None  # tries at each problem; 1, or G if the reward takes `group`
-    save_every: int = 50  # steps between checkpoints; the last step is always saved
-    log_groups: int = 2  # the groups of each step that are written to episodes.jsonl
-    reward_timeout: float = 120.0  # seconds until a task that does not return stops the run
+    eval_every: Natural = 25  # steps between evaluations; 0 turns them off
+    eval_temperature: NonNegative = 1.0  # 0 is greedy
+    eval_samples: Count | None = None  # tries at each problem; 1, or G if the reward takes `group`
+    save_every: Natural = 50  # steps between checkpoints; the last step is always saved
+    log_groups: Natural = 2  # the groups of each step that are written to episodes.jsonl
+    reward_timeout: Positive = 120.0  # seconds until a task that does not return stops the run
     wandb: str = ""  # also log to this Weights & Biases project, or team/project
     resume: bool = False  # continue from the newest checkpoint in --out, if there is one
     dry_run: bool = False  # show the settings, a prompt and the memory needed; load no weights
@@ -174,9 +184,9 @@ class Episode:
 Group = list[Episode]
 
 
-def vllm_settings(cfg: Config, device: torch.device, training: bool = True) -> dict[str, Any]:
+def vllm_settings(cfg: Config, device: torch.device) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
-    dtype = memory.dtype_name(cfg, on_gpu)
+    dtype = process.dtype_name(cfg.dtype, on_gpu)
     return {
         "model": models.model_folder(cfg.model, dtype),
         "dtype": dtype,
@@ -185,8 +195,6 @@ def vllm_settings(cfg: Config, device: torch.device, training: bool = True) -> d
         "logprobs_mode": "processed_logprobs",  # after the temperature, as the policy's are
         "enable_prefix_caching": True,  # a group computes its prompt once
         "max_model_len": cfg.max_model_len,
-        "max_num_seqs": memory.episodes_per_rank(cfg),
-        "kv_cache_memory_bytes": memory.cache_bytes(cfg, on_gpu, training),
         **engine.required_settings(cfg.model, dtype, on_gpu),
     }
 
@@ -203,7 +211,6 @@ class Sampler:
         self.engine = engine.Engine(engine_settings)
         self.llm = self.engine.llm  # vLLM itself
 
-    @timed("sample")
     def sample(
         self,
         problems: Sequence[Problem],
@@ -334,10 +341,10 @@ def is_kept(episode: Episode, cfg: Config) -> bool:
 
 def assign_advantages(groups: Sequence[Group], cfg: Config) -> None:
     rewards = table(groups, lambda e: e.reward)
+    kept = table(groups, lambda e: is_kept(e, cfg)).bool()
     if cfg.overlong_tokens:  # a penalty that grows near the cap teaches the model to end in time
         excess = table(groups, lambda e: max(e.lengths)) - (cfg.max_tokens - cfg.overlong_tokens)
         rewards = rewards - (excess / cfg.overlong_tokens).clamp(0, 1)
-    kept = table(groups, lambda e: is_kept(e, cfg)).bool()
     for group, advantages in zip(groups, group_advantages(rewards, kept, cfg.scale_advantages)):
         for episode, advantage in zip(group, advantages.tolist()):
             episode.advantage = advantage
@@ -377,8 +384,8 @@ def assign_weights(groups: Sequence[Group], cfg: Config) -> None:
     #     train      compute it like any other group, as a loss term of your own may need
     #     skip       the same update, faster: unless a KL term needs the group, do not compute it
     #     drop       leave it out of the mean too, so that the other groups weigh more
-    #     resample   it never gets here: the queue has replaced it with another (section 9)
-    if cfg.tied == "drop":
+    #     resample   drop it, and draw another group in its place (section 9)
+    if cfg.tied in ("drop", "resample"):
         groups = [group for group in groups if not is_tied(group)]
     lengths = table(groups, lambda e: sum(e.lengths) if is_kept(e, cfg) else 0)
     for group, weights in zip(groups, loss_weights(lengths, cfg)):
@@ -430,12 +437,21 @@ def token_logprobs(
     mask = padded([e.mask for e in episodes], model.device, bool)
     # The prefix tree gives `padded_logprobs`' numbers faster: it has no padding, and computes a
     # shared prompt once. A run checks that they agree. If you edit that, pass --no-prefix-tree.
-    if tree.is_used(model, cfg):
-        values = tree.logprobs(model, episodes, cfg, read_logits, with_entropy)
+    if tree.is_used(model, cfg.prefix_tree):
+        how = read_logits, cfg.temperature, with_entropy, cfg.fp32_head
+        values = tree.logprobs(model, episodes, *how)
     else:
         values = padded_logprobs(model, episodes, mask, cfg)
     zeros = torch.zeros(*mask.shape, 2, device=model.device)
     return zeros.index_put((mask,), values).unbind(dim=-1)
+
+
+@torch.no_grad()
+def check_tree(model: Any, text: list[int], cfg: Config) -> None:
+    if tree.is_used(model, cfg.prefix_tree):
+        episodes = [Episode({}, tokens, mask) for tokens, mask in tree.examples(text)]
+        without = token_logprobs(model, episodes, replace(cfg, prefix_tree=False))
+        tree.compare(model, token_logprobs(model, episodes, cfg), without)
 
 
 # ---- 6. Loss -------------------------------------------------------------------------------------
@@ -515,7 +531,7 @@ def load_model(cfg: Config, device: torch.device) -> Any:
     """The start model. It stays in eval mode: dropout would make logp differ from the sampler's."""
     from transformers import AutoModelForCausalLM
 
-    dtype = memory.dtype_name(cfg, device.type == "cuda")
+    dtype = process.dtype_name(cfg.dtype, device.type == "cuda")
     folder = models.model_folder(cfg.model, dtype)
     attention = tree.attention(folder, cfg.prefix_tree)
     model: Any = AutoModelForCausalLM.from_pretrained(
@@ -531,12 +547,12 @@ def deepspeed_settings(cfg: Config, device: torch.device) -> dict[str, Any]:
     return {
         "zero_optimization": {
             "stage": 2,
-            "reduce_bucket_size": memory.BUCKET[device.type],
+            "reduce_bucket_size": process.BUCKET[device.type],
             "reduce_scatter": False,  # the same exchange, without two more copies of the gradient
         },
         # bfloat16 has 8 bits of precision, too few to add small things to large ones. So
         # micro-batches are summed in float32, and Adam updates a float32 copy of the weights.
-        "bf16": {"enabled": memory.dtype_name(cfg, device.type == "cuda") == "bfloat16"},
+        "bf16": {"enabled": process.dtype_name(cfg.dtype, device.type == "cuda") == "bfloat16"},
         "data_types": {"grad_accum_dtype": "fp32"},
         "gradient_clipping": cfg.max_grad_norm,
         "managed_gradient_accumulation": False,  # any number of backward passes, then an update
@@ -583,12 +599,16 @@ class Trainer:
         self.engine, *_ = deepspeed.initialize(
             model=self.wrapped, optimizer=adam, config=deepspeed_settings(cfg, device)
         )
+        self.updates = 0  # once this moves, the weights are no longer those of the step before
 
     @timed("train")
+    @exits.uninterrupted()  # Ctrl-C waits for it
     def update(self, groups: Sequence[Group], cfg: Config, lr: float) -> dict[str, float]:
         """Learn from one step's groups. Every rank is given them all, and takes a share."""
-        log = UpdateMetrics(groups, lr)
-        shares = tree.share_out(self.model, groups, cfg, Episode)  # only episodes with a weight
+        staleness = fmean(group[0].age for group in groups)
+        log = UpdateMetrics(lr=lr, tied_frac=fmean(map(is_tied, groups)), staleness=staleness)
+        with_tree = tree.is_used(self.model, cfg.prefix_tree)
+        shares = tree.share_out(groups, cfg.micro_batch_tokens, with_tree)  # those with a weight
         batches = [MicroBatch(episodes) for episodes in shares]
         if not batches:  # no update at all: Adam's momentum would still move the weights
             return log.results()
@@ -598,6 +618,7 @@ class Trainer:
             for batch in batches:
                 self.backward(batch, cfg, log)
             log.check_gap()  # stops the run if the sampler and the policy are not the same model
+            self.updates += 1
             self.engine.step()  # changes nothing if the gradient is not finite
             log.add_update(self.engine.get_global_grad_norm())
         return log.results()
@@ -647,9 +668,13 @@ def learning_rate(step: int, cfg: Config) -> float:
 # weights and its cache. It wakes with empty tensors, and we fill them from the policy's.
 
 
-@timed("sync")
-def sync(model: Any, llm: Any) -> None:
-    """Wake vLLM with the model's weights. `plain_weights` merges any adapters into copies."""
+def sync(model: Any, sampler: Sampler) -> None:
+    """The sampler gets the model's weights. They are sent when it is next asked for a reply."""
+    sampler.engine.on_wake = partial(send_weights, model, sampler.llm)
+
+
+def send_weights(model: Any, llm: Any) -> None:
+    """`plain_weights` merges any adapters into copies."""
     llm.wake_up(tags=["weights"])
     llm.collective_rpc("reload_weights", kwargs={"weights_iterator": plain_weights(model)})
     engine.finish_reload(llm, plain_weights(model))  # and check that they arrived, bit for bit
@@ -659,14 +684,14 @@ def sync(model: Any, llm: Any) -> None:
 
 
 # ---- 9. The queue: sampling ahead ----------------------------------------------------------------
-# With the defaults, a step samples P groups and trains on them, and the queue only hands them on.
+# You may skip this section. With the defaults, `next_groups` samples P groups and returns them.
 #
 # But on a GPU, a pass through the model costs about the same for 8 replies as for 128. So sampling
 # K steps' problems at once costs little more than sampling one's. The price is that later steps
 # train off-policy, on *stale* episodes up to K - 1 steps old, which is what the ratio is for.
-# The queue also lets a step pass over tied groups, and take others (DAPO's *dynamic sampling*).
+# The queue also lets a step draw more groups in place of tied ones (DAPO's *dynamic sampling*).
 
-MOST_DRAWS = 8  # a step looks at no more than this many times P groups
+MOST_DRAWS = 8  # a step takes no more than this many times P groups
 
 
 @dataclass
@@ -674,137 +699,140 @@ class Queue:
     groups: list[Group] = field(default_factory=list)  # sampled, and waiting for a step
     sampled_at: int = 0  # the step that sampled them
     draws: int = 0  # how many times P problems have been drawn
-    seen: list[Group] = field(default_factory=list)  # those that this step has looked at
-    taken: list[Group] = field(default_factory=list)  # of those, the ones it will train on
 
-    def fill(self, step: int, cfg: Config) -> bool:
-        """Give this step waiting groups until it has P. Returns False if they run out first."""
-        P = cfg.prompts_per_step
-        while len(self.taken) < P:
-            if len(self.seen) == MOST_DRAWS * P:
-                say(f"Step {step} trains on {len(self.taken)} of {P} groups: the others were tied.")
-                break
-            if not self.groups:
-                return False
-            group = self.groups.pop(0)
-            for episode in group:
-                episode.age = step - self.sampled_at
-            self.seen.append(group)
-            if cfg.tied != "resample" or not is_tied(group):
-                self.taken.append(group)
-        return True
-
-    def draw(self, data: Data, step: int, cfg: Config) -> tuple[list[Problem], str]:
-        """The next K times P problems, and a label for their seeds."""
+    def fill(self, step: int, sampler: Sampler, data: Problems, cfg: Config) -> None:
+        """Sample the next K times P problems."""
         label, problems = f"step {self.draws + 1}", []
         for _ in range(cfg.steps_per_sample):
             self.draws += 1
             problems += data.draw(self.draws, step)
-        return problems, label
+        self.groups, self.sampled_at = sampler.sample(problems, cfg, label), step
 
-    def add(self, groups: list[Group], step: int) -> None:
-        self.groups, self.sampled_at = groups, step
+    def take(self, step: int) -> Group:
+        group = self.groups.pop(0)
+        for episode in group:
+            episode.age = step - self.sampled_at
+        return group
 
-    def take(self) -> tuple[list[Group], list[Group]]:
-        """The groups that this step trains on and, for the log, all that it looked at."""
-        taken, seen = self.taken, self.seen
-        self.taken, self.seen = [], []
-        return taken, seen
+
+def next_groups(
+    step: int, state: "TrainState", sampler: Sampler, data: Problems, cfg: Config
+) -> list[Group]:
+    """A step's P groups. With `--tied resample`, as many more as there are ties among them."""
+    P, groups, found = cfg.prompts_per_step, list[Group](), 0
+    while found < P and len(groups) < MOST_DRAWS * P:
+        if not state.queue.groups:
+            state.queue.fill(step, sampler, data, cfg)
+        groups.append(state.queue.take(step))
+        if cfg.tied == "resample":
+            assign_advantages(groups[-1:], cfg)  # only to see whether it is tied
+            if is_tied(groups[-1]):
+                continue
+        found += 1
+    if found < P:
+        say(f"Step {step} trains on {found} of {P} groups: the others were tied.")
+    return groups
 
 
 # ---- 10. The loop --------------------------------------------------------------------------------
 
 
-@timed("eval")
-def evaluate(sampler: Sampler, data: Data, cfg: Config) -> dict[str, float]:
-    """Score the problems that training never sees, with the same seeds every time."""
-    tries = eval_samples(cfg, sampler.task)
-    exam = replace(cfg, group_size=tries, temperature=cfg.eval_temperature)
-    scores: dict[str, float] = {}
-    for name, problems in data.eval_sets.items():
-        groups = sampler.sample(problems, exam, label=name, evaluating=True)
-        scores |= eval_metrics(name, groups, cfg.eval_by)
-    return scores
+@dataclass
+class TrainState:
+    """What one step hands to the next. Every checkpoint holds it, so put your own here too.
 
+    A field takes plain values, tensors, episodes, or one object with `state_dict`. It is saved as
+    it was at `end_step`. But a large module is not copied there, so change it only in the update.
+    """
 
-def is_due(step: int, every: int, cfg: Config) -> bool:
-    return every > 0 and (step % every == 0 or step == cfg.steps)
-
-
-def run(cfg: Config) -> None:
-    """Set everything up, and `train`. Whatever can be refused is refused before weights load."""
-    folder = RunFolder(cfg, script=Path(__file__))
-    task = Task(cfg)
-    model_types.check_type(cfg.model)
-    chat = Chat(models.tokenizer(cfg.model), cfg.thinking)
-    data = folder.read_data(task, chat)  # a resume gets the problems that the run stored
-    if cfg.dry_run:
-        return folder.describe()
-
-    device = process.start()
-    sampler = Sampler(task, chat, vllm_settings(cfg, device))
-    with engine.guard(sampler.llm):  # a first sleep and sync must not change vLLM's outputs
-        sampler.engine.sleep()
-        trainer = Trainer(cfg, device)
-        tree.compare(trainer.model, token_logprobs, Episode, data.example, cfg)
-        sync(trainer.model, sampler.llm)
-
-    # Problems, seeds and the learning rate all follow from counts, and the reference is the start
-    # model. So a checkpoint needs only the weights, the optimizer's state and the queue.
-    queue = Queue()
-    if folder.checkpoint:
-        sampler.engine.sleep()
-        queue = folder.restore(trainer, Queue, Episode)
-        sync(trainer.model, sampler.llm)
-
-    with folder, Report(cfg, folder, chat, sampler.engine) as report:
-        if cfg.curriculum:  # how often does the start model solve each problem, in 8 tries?
-            tries = partial(sampler.sample, cfg=replace(cfg, group_size=8))
-            data.follow_curriculum(folder.pass_rates(lambda: data.pass_rates(tries)))
-        if is_due(folder.step, cfg.eval_every, cfg) and not report.has_scores(folder.step):
-            report.log_scores(folder.step, evaluate(sampler, data, cfg))
-        train(cfg, data, sampler, trainer, queue, folder, report)
-        folder.finish()  # saves the last step, also after a `break`, and makes it model/
-
-
-def train(
-    cfg: Config,
-    data: Data,
-    sampler: Sampler,
-    trainer: Trainer,
-    queue: Queue,
-    folder: RunFolder,
-    report: Report,
-) -> None:
-    """The pseudocode at the top of this file."""
-    report.start_clock()
-    for step in range(folder.step + 1, cfg.steps + 1):
-        while not queue.fill(step, cfg):  # with the defaults, the body runs once a step
-            if sampler.engine.asleep:  # it has slept through an update, so its weights are gone
-                sync(trainer.model, sampler.llm)  # vLLM gets the newest weights
-            problems, label = queue.draw(data, step, cfg)
-            groups = sampler.sample(problems, cfg, label)  # G attempts at each, and their rewards
-            assign_advantages(groups, cfg)  # better or worse than the rest?
-            queue.add(groups, step)
-        groups, seen = queue.take()
-        assign_weights(groups, cfg)  # how the loss takes its mean
-
-        sampler.engine.sleep()  # hand the GPU to the trainer
-        with folder.updating(step, trainer, queue):  # after this, Ctrl-C or a fault saves the step
-            metrics = trainer.update(groups, cfg, learning_rate(step, cfg))  # logp, loss and step
-        report.log(step, metrics, seen)
-
-        if is_due(step, cfg.eval_every, cfg):
-            sync(trainer.model, sampler.llm)
-            scores = evaluate(sampler, data, cfg)
-            report.log_scores(step, scores)
-        if is_due(step, cfg.save_every, cfg):
-            folder.save()
+    queue: Queue
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with exits.clean_exit():
         run(settings.parse(Config, argv))
+
+
+def run(cfg: Config) -> None:
+    """Set everything up, and `train`. Whatever can be refused is refused before weights load."""
+    start = Start(cfg, script=Path(__file__))  # is --out new, or a run that we may resume?
+    task = Task(cfg.task, cfg.task_args, cfg.max_turns, cfg.reward_timeout)
+    model_types.check_type(cfg.model)
+    chat = Chat(models.tokenizer(cfg.model), cfg.thinking)
+    data = start.read_data(task, chat)
+    if cfg.dry_run:
+        return dry_run.describe(cfg, chat, data, len(start.problems))
+    tracker = tracking.tracker(cfg)
+
+    device = process.start()
+    sampler = Sampler(task, chat, vllm_settings(cfg, device) | memory.vllm_limits(cfg, device))
+    with engine.guard(sampler.engine):  # a first sleep and sync must not change vLLM's outputs
+        sampler.engine.sleep()
+        trainer = Trainer(cfg, device)
+        check_tree(trainer.model, data.example, cfg)
+        sync(trainer.model, sampler)
+
+    # Problems, seeds and the learning rate all follow from counts, and the reference is the start
+    # model. So a checkpoint needs only the weights, the optimizer's state and this.
+    state = TrainState(Queue())
+    sampler.engine.sleep()
+    folder = start.restore(trainer, state)  # from the newest checkpoint, if there is one
+    sync(trainer.model, sampler)
+
+    # If the run stops inside this `with`, `folder` first saves the last finished step.
+    with start, Progress(folder.path, folder.step, cfg.steps, tracker) as progress, folder:
+        if cfg.curriculum:  # how often does the start model solve each problem, in 8 tries?
+            tries = partial(sampler.sample, cfg=replace(cfg, group_size=8))
+            data.follow_curriculum(start.pass_rates(lambda: data.pass_rates(tries)))
+        report = Report(folder.path, sampler, cfg.log_groups, progress.show)
+        train(cfg, data, sampler, trainer, state, folder, report)
+
+        folder.finish()  # saves the last step, also after a `break`
+        if cfg.eval_every:
+            evaluate(folder, sampler, data, report, cfg)
+        card.publish(cfg, task, chat, data.eval_sets, folder.step)  # and make that step model/
+
+
+def evaluate(
+    folder: RunFolder, sampler: Sampler, data: Problems, report: Report, cfg: Config
+) -> dict[str, float]:
+    """Score the last finished step on problems that training never sees, with fixed seeds."""
+    scores = report.scores(folder.step)  # a resume may find them in the log
+    if not scores:
+        tries = sampler.task.eval_samples(cfg.eval_samples, cfg.group_size)
+        exam = replace(cfg, group_size=tries, temperature=cfg.eval_temperature)
+        with timed("eval"):
+            for name, problems in data.eval_sets.items():
+                groups = sampler.sample(problems, exam, label=name, evaluating=True)
+                scores |= eval_metrics(name, groups, cfg.eval_by)
+        report.log_scores(folder.step, scores)
+    return scores
+
+
+def train(
+    cfg: Config,
+    data: Problems,
+    sampler: Sampler,
+    trainer: Trainer,
+    state: TrainState,
+    folder: RunFolder,
+    report: Report,
+) -> None:
+    """The pseudocode at the top of this file."""
+    for step in range(folder.step + 1, cfg.steps + 1):
+        if cfg.eval_every and folder.step % cfg.eval_every == 0:
+            evaluate(folder, sampler, data, report, cfg)
+
+        groups = next_groups(step, state, sampler, data, cfg)  # G attempts at each of P problems
+        assign_advantages(groups, cfg)  # better or worse than the rest?
+        assign_weights(groups, cfg)  # how the loss takes its mean
+
+        sampler.engine.sleep()  # hand the GPU to the trainer
+        metrics = trainer.update(groups, cfg, learning_rate(step, cfg))  # logp, loss and step
+        sync(trainer.model, sampler)  # vLLM gets the new weights
+
+        report.log(step, metrics, groups)
+        folder.end_step(step, state)  # a checkpoint holds the weights and `state` as they are here
 
 
 if __name__ == "__main__":

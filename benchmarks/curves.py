@@ -18,7 +18,7 @@ from matplotlib.ticker import MaxNLocator
 
 from plumbing.messages import UserError, choices
 from plumbing.reports.figures import STYLE
-from plumbing.storage.format import read_config, read_log
+from plumbing.storage.stored import read_config, read_log
 from plumbing.training import exits
 
 COSTS = {"steps": "Training steps", "episodes": "Episodes", "passes": "Decoding passes"}

@@ -8,7 +8,9 @@ import tyro
 
 import nano_grpo as grpo
 from benchmarks import measure
-from plumbing.training import models, process, settings
+from plumbing.data import Data
+from plumbing.preflight import memory, settings
+from plumbing.training import models, process
 
 
 def our_step(sampler: grpo.Sampler, trainer: grpo.Trainer, problems: Any, cfg: grpo.Config) -> None:
@@ -17,7 +19,8 @@ def our_step(sampler: grpo.Sampler, trainer: grpo.Trainer, problems: Any, cfg: g
     grpo.assign_weights(groups, cfg)
     sampler.engine.sleep()
     trainer.update(groups, cfg, lr=0.0)
-    grpo.sync(trainer.model, sampler.llm)
+    grpo.sync(trainer.model, sampler)
+    sampler.engine.wake()
 
 
 def trl_step(task: grpo.Task, chat: grpo.Chat, problems: Any, cfg: grpo.Config) -> Any:
@@ -40,10 +43,12 @@ def trl_step(task: grpo.Task, chat: grpo.Chat, problems: Any, cfg: grpo.Config) 
 def main(repeats: int = 3, flags: tuple[str, ...] = ()) -> None:
     """`flags` go to the trainer, each as --name=value."""
     cfg = settings.parse(grpo.Config, ["--recipe", "countdown-cpu", *flags])
-    task, chat = grpo.Task(cfg), grpo.Chat(models.tokenizer(cfg.model))
-    problems = grpo.Data.read(cfg, task, chat).draw(1, 1)
+    task = grpo.Task(cfg.task, cfg.task_args, cfg.max_turns)
+    chat = grpo.Chat(models.tokenizer(cfg.model))
+    problems = Data.read(cfg, task, chat).draw(1, 1)
     device = process.start()
-    sampler = grpo.Sampler(task, chat, grpo.vllm_settings(cfg, device))
+    engine_settings = grpo.vllm_settings(cfg, device) | memory.vllm_limits(cfg, device)
+    sampler = grpo.Sampler(task, chat, engine_settings)
     trainer = grpo.Trainer(cfg, device)
 
     ours = partial(our_step, sampler, trainer, problems, cfg)

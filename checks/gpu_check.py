@@ -21,10 +21,10 @@ import torch
 import nano_grpo as grpo
 from benchmarks import measure
 from checks import shapes
-from plumbing.preflight import memory
+from plumbing.preflight import memory, settings
 from plumbing.preflight.memory import GIB
-from plumbing.storage.format import read_log
-from plumbing.training import exits, process, settings, tree
+from plumbing.storage.stored import read_log
+from plumbing.training import exits, process, tree
 
 DEFAULTS = [
     *("--task", "countdown", "--data", "countdown-builtin", "--model", "Qwen/Qwen2.5-0.5B"),

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from checks.tiny import TYPES, letter_flags, tiny_model
-from plumbing.storage.format import read_log
+from plumbing.storage.stored import read_log
 from plumbing.training import process
 
 TRAINER = Path(__file__).parent.parent / "nano_grpo.py"

@@ -26,9 +26,9 @@ import torch
 
 from checks import shapes
 from checks.meta_gpu import META, CudaError, MetaGpu, key, tensors
-from plumbing.preflight import memory
+from plumbing.preflight import memory, settings
 from plumbing.preflight.memory import GIB
-from plumbing.training import exits, metrics, models, process, settings, tree, weights
+from plumbing.training import exits, metrics, models, process, tree, weights
 from plumbing.training.modules import ROOT, load_file
 
 
@@ -61,13 +61,13 @@ def pretend_cuda() -> Iterator[MetaGpu]:
 
     accelerator, backend = deepspeed.get_accelerator(), deepspeed.comm.comm.cdb
     optimizer = sys.modules["torch.optim.optimizer"]
-    chunk, dtype_name = memory.head_chunk(on_gpu=True), memory.dtype_name
+    chunk, dtype_name = tree.head_chunk(on_gpu=True), process.dtype_name
     answers = [
         (AutoModelForCausalLM, "from_pretrained", weightless_model),
         (models, "model_folder", lambda model, *_: model),
-        (memory, "BUCKET", {"meta": memory.BUCKET["cuda"], **memory.BUCKET}),
-        (memory, "head_chunk", lambda on_gpu: chunk),
-        (memory, "dtype_name", lambda cfg, on_gpu: dtype_name(cfg, True)),
+        (process, "BUCKET", {"meta": process.BUCKET["cuda"], **process.BUCKET}),
+        (tree, "head_chunk", lambda on_gpu: chunk),
+        (process, "dtype_name", lambda chosen, on_gpu: dtype_name(chosen, True)),
         (metrics, "MOST_GAP", math.inf),  # the model's numbers are made up
         (metrics, "check_alive", lambda number: None),
         (tree, "best_attention", lambda *_: tree.varlen_attention),
@@ -142,7 +142,7 @@ def counted_peak(script: Any, cfg: Any) -> int:
         (group,) = make_groups(script, cfg, [([0], 2)])
         with torch.no_grad():  # a run starts by comparing this pass with the tree's
             script.token_logprobs(trainer.model, group, replace(cfg, prefix_tree=False))
-        episodes = worst_episodes(cfg, tree.is_used(trainer.model, cfg))
+        episodes = worst_episodes(cfg, tree.is_used(trainer.model, cfg.prefix_tree))
         trainer.update(make_groups(script, cfg, episodes), cfg, cfg.lr)
         with patch.object(torch, "Generator", return_value=torch.Generator()):  # meta has none
             deque(weights.plain_weights(trainer.model), maxlen=3)  # as vLLM takes them in a sync

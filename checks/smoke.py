@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 
 from checks.tiny import letter_flags
-from plumbing.storage.format import read_log
+from plumbing.storage.stored import read_log
 
 ROOT = Path(__file__).parent.parent
 ENOUGH_RISE, MOST_GAP = 0.2, 1e-3

@@ -1,13 +1,12 @@
 """What we tell the user. A model's text, or a dataset's, must not be able to act on a terminal."""
 
 import difflib
+import os
 import re
 import sys
 from collections.abc import Iterable
 
 from tqdm import tqdm
-
-from plumbing.training import ranks
 
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -31,7 +30,7 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     """Print once for the whole job, above any progress bar."""
-    if ranks.is_first():
+    if os.environ.get("RANK", "0") == "0":
         tqdm.write(printable(text))
         sys.stdout.flush()
 

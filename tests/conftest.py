@@ -35,4 +35,4 @@ def device():
 def no_request_to_stop():
     """A command forgets these as it ends, and a test of its parts has no such end."""
     yield
-    exits.state.has_work, exits.state.request = False, None
+    exits.state.has_work, exits.state.in_collective, exits.state.request = False, False, None

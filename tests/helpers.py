@@ -3,8 +3,10 @@
 import json
 import random
 import shutil
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -12,7 +14,9 @@ from safetensors.torch import load_file
 
 import nano_grpo as grpo
 from checks.tiny import LETTER_TASK, TEMPLATE
-from plumbing.storage.format import read_log
+from plumbing.preflight import memory
+from plumbing.reports import card
+from plumbing.storage.stored import read_log
 from plumbing.training import checkpoint, exits, models, process
 
 ASK = [{"role": "user", "content": "hi"}]
@@ -52,9 +56,13 @@ def assign(groups, cfg):
     grpo.assign_weights(groups, cfg)
 
 
+def task_for(cfg):
+    return grpo.Task(cfg.task, cfg.task_args, cfg.max_turns, cfg.reward_timeout)
+
+
 def task_of(build_prompt=lambda problem, replies: ASK, reward=lambda p, replies: {"r": 0}, **more):
     """A real Task, around these functions."""
-    task = grpo.Task(config(**more))
+    task = task_for(config(**more))
     task._module.build_prompt, task._module.reward = build_prompt, reward
     return task
 
@@ -130,20 +138,23 @@ def _sampler(folder, max_model_len, settings, async_scheduler):
         vllm_config.scheduler_config.async_scheduling = async_scheduler
 
     with patch.object(CpuPlatform, "check_and_update_config", staticmethod(check_then_choose)):
-        return grpo.Sampler(None, None, grpo.vllm_settings(cfg, process.start()))
+        device = process.start()
+        limits = memory.vllm_limits(cfg, device)
+        return grpo.Sampler(None, None, grpo.vllm_settings(cfg, device) | limits)
 
 
 def sampler_for(cfg, task=None, **settings):
     """A real vLLM engine, shared between tests, holding the start weights of `cfg.model`."""
     sampler = _sampler(cfg.model, cfg.max_model_len, tuple(settings.items()), ASYNC_SCHEDULER)
-    sampler.task, sampler.chat = task or grpo.Task(cfg), grpo.Chat(models.tokenizer(cfg.model))
+    sampler.task, sampler.chat = task or task_for(cfg), grpo.Chat(models.tokenizer(cfg.model))
     resync(grpo.load_model(cfg, process.start()), sampler)
     return sampler
 
 
 def resync(model, sampler):
     sampler.engine.sleep()
-    grpo.sync(model, sampler.llm)
+    grpo.sync(model, sampler)
+    sampler.engine.wake()
 
 
 def topics(count):
@@ -182,23 +193,32 @@ def watch(monkeypatch, sampler, **changes):
     return requests
 
 
-def folder_for(cfg, script=grpo.__file__):
-    """A run's folder, with its problems read, as `run` has it before the models load."""
-    folder = grpo.RunFolder(cfg, Path(script))
-    folder.read_data(grpo.Task(cfg), grpo.Chat(models.tokenizer(cfg.model)))
-    return folder
+def started(cfg, script=grpo.__file__):
+    """A run as it stands before the models load: its Start, task, chat and data."""
+    start, task = grpo.Start(cfg, Path(script)), task_for(cfg)
+    chat = grpo.Chat(models.tokenizer(cfg.model))
+    return SimpleNamespace(start=start, task=task, chat=chat, data=start.read_data(task, chat))
 
 
-def save_step(folder, step):
-    """A checkpoint of the start model, whose weights file ends with the step. Nothing trains."""
+@contextmanager
+def weightless_run(cfg, script=grpo.__file__):
+    """A run in which nothing trains. A checkpoint is the start model, and a file with its step."""
+    run, state = started(cfg, script), grpo.TrainState(grpo.Queue())
+    trainer = SimpleNamespace(updates=0, engine=SimpleNamespace(global_steps=0))
+    with patch.object(checkpoint, "load", return_value={"fields": vars(state)}):
+        run.folder = run.start.restore(trainer, state)
 
-    def write(trainer, chat, base, state, draft):
-        shutil.copytree(models.model_folder(base), draft, dirs_exist_ok=True)
+    def write(trainer, fields, export, draft):
+        shutil.copytree(models.model_folder(export.base), draft, dirs_exist_ok=True)
         (draft / "resume").mkdir()
-        (draft / "step.safetensors").write_text(str(step))
+        (draft / "step.safetensors").write_text(str(run.folder.step))
 
-    with folder.updating(step, None, grpo.Queue()):
-        pass
-    exits.state.has_work = False
-    with patch.object(checkpoint, "save", write):
-        folder.save()
+    def save(step):
+        run.folder.end_step(step, state)
+        run.folder.save()
+        exits.state.has_work = False
+
+    run.save = save
+    run.publish = lambda: card.publish(cfg, run.task, run.chat, run.data.eval_sets, run.folder.step)
+    with patch.object(checkpoint, "save", write), run.start, run.folder:
+        yield run

@@ -10,7 +10,7 @@ process.prepare_libraries()
 for name in (
     "transformers.models.qwen2.modeling_qwen2 vllm.entrypoints.llm vllm.v1.worker.cpu_worker "
     "vllm.model_executor.models.qwen2 deepspeed peft nano_grpo plumbing.reports.figures "
-    "plumbing.preflight.resume matplotlib.figure matplotlib.backends.backend_agg compressed_tensors"
+    "matplotlib.figure matplotlib.backends.backend_agg compressed_tensors"
 ).split():
     importlib.import_module(name)
 assert sys.modules["deepspeed"].ops.__compatible_ops__  # its first reading probes the CPU for 1 s

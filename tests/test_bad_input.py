@@ -5,13 +5,15 @@ import re
 import shutil
 
 import pytest
-from helpers import config
+from helpers import config, task_for
 from launch import ROOT
 
 import nano_grpo as grpo
+from plumbing.data import Data
 from plumbing.messages import UserError, printable
-from plumbing.storage.format import read_config
-from plumbing.training import exits, models, settings
+from plumbing.preflight import settings
+from plumbing.storage.stored import read_config
+from plumbing.training import exits, models
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +47,7 @@ def test_with_no_gpu_a_gpu_recipe_names_the_cpu_one_unless_a_model_was_chosen(ti
         ("--eval-samples 0", "--eval-samples must be more than 0"),
         ("--steps 0", "--steps must be more than 0"),
         ("--temperature 0", "--temperature must be"),
-        ("--lr nan", "--lr must be 0 or more"),
+        ("--lr nan", "--lr must be a finite number"),
         ("--kl-coef -1", "--kl-coef must be 0 or more"),
         ("--betas 0.9 1", "--betas"),
         ("--max-tokens 500", "Raise --max-model-len"),
@@ -97,7 +99,7 @@ def test_someone_elses_folder_is_never_resumed_into(letters, tmp_path):
 
 
 def test_a_folder_from_a_later_release_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"format_version": 3}))
+    (tmp_path / "config.json").write_text(json.dumps({"format_version": 4}))
     with pytest.raises(UserError, match="Upgrade"):
         read_config(tmp_path)
 
@@ -139,14 +141,14 @@ def test_a_task_gets_its_options_in_the_problem_and_may_return_numpy_numbers(tmp
     (tmp_path / "task.py").write_text(
         f"import numpy as np\n{PROMPT}def reward(p, replies): {body}\n"
     )
-    task = grpo.Task(config(task="task.py", task_args=("n=0.5", "w=a"), max_turns=3))
+    task = task_for(config(task="task.py", task_args=("n=0.5", "w=a"), max_turns=3))
     assert task.reward({}, ["x"]) == {"n": 0.5, "turns": 3, "a": 1}
 
 
 def test_an_over_long_prompt_is_dropped_and_counted_at_the_start(tiny, tmp_path, capsys):
     (tmp_path / "rows.csv").write_text(f"topic\nshort\n{'long' * 10}\n{'ab' * 20}\n")
     cfg = config(tiny, data="rows.csv", max_model_len=60)
-    data = grpo.Data.read(cfg, grpo.Task(cfg), grpo.Chat(models.tokenizer(tiny)))
+    data = Data.read(cfg, task_for(cfg), grpo.Chat(models.tokenizer(tiny)))
     assert [problem["topic"] for problem in data.train] == ["short", "ab" * 20]
     assert "Dropped from rows: 1 (prompt over 59 tokens)." in capsys.readouterr().out
 

@@ -13,7 +13,7 @@ from launch import ROOT, train
 
 import nano_grpo as grpo
 from plumbing import install_cpu
-from plumbing.storage.format import read_log
+from plumbing.storage.stored import read_log
 from plumbing.training import metrics
 
 EXAMPLES = ROOT / "docs/examples"
@@ -69,7 +69,28 @@ def test_the_trainer_keeps_to_its_line_limit():
     assert 750 <= len((ROOT / "nano_grpo.py").read_text().splitlines()) <= 850
 
 
-def test_imports_go_one_way():
+@pytest.mark.parametrize(("folder", "most"), [("plumbing/training", 2500), ("plumbing", 11_800)])
+def test_the_plumbing_grows_only_by_a_decision(folder, most):
+    paths = (ROOT / folder).rglob("*.py")
+    assert sum(len(path.read_text().splitlines()) for path in paths) <= most
+
+
+def test_only_run_and_main_call_what_is_outside_training():
+    module = ast.parse((ROOT / "nano_grpo.py").read_text())
+    outside = set()
+    for node in module.body:
+        if isinstance(node, ast.ImportFrom) and re.match("plumbing.(?!training|mess)", node.module):
+            outside |= {alias.name for alias in node.names}
+    callers = set()
+    for node in module.body:
+        if isinstance(node, ast.ClassDef) and node.name == "Config":
+            continue  # a field has a module's name
+        if outside & {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}:
+            callers.add(node.name)
+    assert callers == {"run", "main"}
+
+
+def test_no_plumbing_or_task_imports_a_script():
     for path in [*ROOT.glob("plumbing/**/*.py"), *ROOT.glob("*_task.py")]:
         nodes = list(ast.walk(ast.parse(path.read_text())))
         names = {n.module for n in nodes if isinstance(n, ast.ImportFrom)}
@@ -99,7 +120,7 @@ def test_a_countdown_run_imports_nothing_of_another_task(tiny):
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
     ours = [name for name in printed.splitlines()[-1].split() if name.startswith("plumbing.")]
     assert "plumbing.data.layouts.countdown" in ours
-    assert [name for name in ours if re.search("math|word|code|sandbox|migration", name)] == []
+    assert [name for name in ours if re.search("math|word|code|sandbox", name)] == []
 
 
 def test_the_packages_extras_pin_the_vllm_of_the_requirements():

@@ -2,6 +2,7 @@
 
 import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from helpers import ASK, config, sampler_for, task_of, topics, watch
@@ -80,6 +81,7 @@ def test_an_evaluation_gives_whole_groups_to_a_reward_that_asks_for_them(tiny, a
 
     cfg = config(tiny, max_tokens=1, eval_samples=asked)
     data = SimpleNamespace(eval_sets={"set": topics(2)})
-    scores = grpo.evaluate(sampler_for(cfg, task_of(reward=reward)), data, cfg)
+    sampler, report = sampler_for(cfg, task_of(reward=reward)), Mock(scores=lambda step: {})
+    scores = grpo.evaluate(Mock(), sampler, data, report, cfg)
     found = [scores[f"eval/set/{key}"] for key in ("_size", "_exam", "correct", f"pass@{size}")]
     assert found == [size, 1, 1 / size, 1]

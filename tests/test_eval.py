@@ -20,9 +20,11 @@ from nano_grpo import Chat, Episode
 from plumbing.data import problem_key
 from plumbing.data.curriculum import read_pass_rates
 from plumbing.evaluation import results
+from plumbing.preflight import settings
 from plumbing.storage import source
-from plumbing.storage.format import checkpoint_path, read_config, read_log
-from plumbing.training import models, settings
+from plumbing.storage.stored import read_config, read_log
+from plumbing.training import models
+from plumbing.training.format import checkpoint_path
 
 SUMS = [{"problem": f"{n} + 1?", "answer": str(n + 1), "level": 1 + n % 5} for n in range(6)]
 
@@ -157,8 +159,8 @@ def test_new_weights_in_an_old_place_are_scored_afresh(engine, sums, tmp_path, c
         ("--samples 4 --pass-at 8", "from 1 to --samples, which is 4"),
         ("--where level=7", "No problem of sums has level=7"),
         ("--samples 0", "--samples must be more than 0"),
-        ("--temperature nan", "--temperature must be 0 or more"),
-        ("--top-p 1.5", "--top-p must be above 0"),
+        ("--temperature nan", "--temperature must be a finite number"),
+        ("--top-p 1.5", "--top-p must be 1 or less"),
         ("--limit -1", "--limit must be 0 or more"),
         ("--max-model-len 20", "No prompt of sums leaves room"),
         ("--max-model-len 9000", "reads at most 8192"),
@@ -431,7 +433,7 @@ def rewards_and_tokens(folder):
 def test_a_run_is_scored_by_the_users_code_unless_they_name_the_saved_copy(tiny, tmp_path):
     fork = (ROOT / "nano_grpo.py").read_text()
     fork = fork.replace("max_tokens=cfg.max_tokens,", "max_tokens=cfg.brief,")
-    fork = fork.replace("    max_turns: int", "    brief: int = 7\n    max_turns: int")
+    fork = fork.replace("    max_turns: ", "    brief: int = 7\n    max_turns: ")
     (tmp_path / "my_grpo.py").write_text(fork)
     (tmp_path / "own.py").write_text(OWN_TASK)
     (tmp_path / "rules").mkdir()

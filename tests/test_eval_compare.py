@@ -7,7 +7,7 @@ from plumbing.messages import UserError
 from plumbing.reports import figures
 from plumbing.reports.arms import arms, notes_on, read_runs
 from plumbing.reports.comparison import compare
-from plumbing.storage.format import read_log
+from plumbing.storage.stored import read_log
 
 
 def make_run(folder, seed=0, level=0.5, done=4, source="loss = 1", **settings):

@@ -16,6 +16,7 @@ from helpers import (
     config,
     read_lines,
     sampler_for,
+    task_for,
     untimed_metrics,
 )
 from launch import ROOT, launch, train
@@ -90,7 +91,7 @@ def test_a_mix_logs_each_tasks_accuracy(tiny, tmp_path):
 def test_a_task_that_imports_a_layout_reads_rows_as_the_original_does(tmp_path):
     (tmp_path / "mine.py").write_text("from math_task import LAYOUT, build_prompt, reward\n")
     (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "1+1?", "answer": "So #### 2"}))
-    task = grpo.Task(config(task=str(tmp_path / "mine.py")))
+    task = task_for(config(task=str(tmp_path / "mine.py")))
     [problem] = load_problems(str(tmp_path / "rows.jsonl"), task.layout).problems
     assert task.reward(problem, [r"\boxed{2}"])["correct"] == 1
 

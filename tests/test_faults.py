@@ -19,8 +19,9 @@ from helpers import same_weights, saved_weights, untimed_metrics
 from launch import Job, launch, train, two_ranks
 
 import nano_grpo as grpo
-from plumbing.storage.format import checkpoints, read_log
+from plumbing.storage.stored import read_log
 from plumbing.training import checkpoint, tasks
+from plumbing.training.format import checkpoints
 
 SMALL = ["--prompts-per-step", 2, "--group-size", 4, "--max-tokens", 4, "--eval-every", 0]
 SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
@@ -151,7 +152,7 @@ FAULTS = {
 def plant(fault, where, ranks="01"):
     """Have it happen once, in step 3, or in that step's evaluation."""
     armed, steps = [os.environ.get("RANK", "0") in ranks], []
-    fill, loss, load = grpo.Queue.fill, grpo.grpo_loss, tasks._load
+    next_groups, loss, load = grpo.next_groups, grpo.grpo_loss, tasks._load
 
     def strike(here):
         if here == where and steps[-1:] == [3] and armed and armed.pop():
@@ -170,7 +171,7 @@ def plant(fault, where, ranks="01"):
         )
         return task
 
-    grpo.Queue.fill = lambda queue, step, cfg: steps.append(step) or fill(queue, step, cfg)
+    grpo.next_groups = lambda step, *rest: steps.append(step) or next_groups(step, *rest)
     grpo.grpo_loss, tasks._load = loss_with_fault, load_with_fault
 
 

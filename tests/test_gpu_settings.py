@@ -2,8 +2,7 @@
 
 import inspect
 import os
-from dataclasses import asdict, replace
-from types import SimpleNamespace
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -22,7 +21,8 @@ def test_vllm_accepts_the_gpu_settings(tiny, device, monkeypatch):
     from vllm import LLM, EngineArgs
     from vllm.platforms import current_platform
 
-    settings = grpo.vllm_settings(config(tiny, fp32_head=True), CUDA)
+    cfg = config(tiny, fp32_head=True)
+    settings = grpo.vllm_settings(cfg, CUDA) | memory.vllm_limits(cfg, CUDA)
     assert settings.keys() <= {*inspect.signature(LLM).parameters, *EngineArgs.__annotations__}
     monkeypatch.setattr(type(current_platform), "is_sleep_mode_available", lambda _: True)
     monkeypatch.setattr(
@@ -82,7 +82,7 @@ def test_vllm_sees_expandable_segments_under_either_name_and_so_turns_them_off(p
 
 def test_a_sync_wakes_the_weights_then_loads_them_then_wakes_the_cache():
     llm = Mock(**{"apply_model.return_value": [[True]]})
-    grpo.sync(Mock(), llm)
+    grpo.send_weights(Mock(), llm)
     assert [(name, options.get("tags")) for name, _, options in llm.mock_calls] == [
         ("wake_up", ["weights"]),
         ("collective_rpc", None),
@@ -97,7 +97,7 @@ def test_the_cache_takes_what_is_left_and_a_model_that_cannot_fit_is_refused(tin
     needs = memory.estimate(cfg, on_gpu=True)
     assert needs.sampling == pytest.approx(0.9 * 2.8 * memory.GIB)
     with pytest.raises(UserError, match="smaller --model"):
-        grpo.vllm_settings(replace(cfg, gpu_gib=1.0), CUDA)
+        memory.vllm_limits(replace(cfg, gpu_gib=1.0), CUDA)
 
 
 @pytest.mark.parametrize(
@@ -113,9 +113,10 @@ def test_the_cache_takes_what_is_left_and_a_model_that_cannot_fit_is_refused(tin
     ],
 )
 def test_the_batch_and_the_cache_fit_the_largest_round(tiny, values, episodes):
-    cfg = SimpleNamespace(**asdict(config(tiny)) | values)
-    assert memory.episodes_per_rank(cfg) == episodes
-    assert memory.cache_bytes(cfg, True, True) == episodes * (2048 + 64) * (2 * 2 * 2 * 32) * 2
+    assert memory.vllm_limits(config(tiny, **values), CUDA) == {
+        "max_num_seqs": episodes,
+        "kv_cache_memory_bytes": episodes * (2048 + 64) * (2 * 2 * 2 * 32) * 2,
+    }
 
 
 def test_ranks_wait_two_hours_for_each_other(device):

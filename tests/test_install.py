@@ -14,6 +14,7 @@ from launch import ROOT
 from checks import install, machine
 from plumbing import install_cpu
 from plumbing.messages import UserError
+from plumbing.preflight import settings
 from plumbing.training import process
 
 
@@ -66,7 +67,7 @@ def test_a_run_names_an_old_driver_and_does_not_say_that_there_is_no_gpu(driver,
     driver(12020)
     monkeypatch.setattr(process, "version", {"vllm": "0.32.0"}.get)
     with pytest.raises(UserError, match=r"runs CUDA 12\.2, .* cuda-compat"):
-        process.check_installation()
+        settings.check_installation()
 
 
 def test_a_run_on_a_gpu_names_missing_headers(monkeypatch, tmp_path):
@@ -74,7 +75,7 @@ def test_a_run_on_a_gpu_names_missing_headers(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", "sh")
     monkeypatch.setattr("sysconfig.get_path", lambda *_: str(tmp_path))
     with pytest.raises(UserError, match=r"Python\.h"):
-        process.check_installation()
+        settings.check_installation()
 
 
 def pins(path):

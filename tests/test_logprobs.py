@@ -11,7 +11,6 @@ from textbook import textbook_varlen
 import nano_grpo as grpo
 from checks.tiny import tiny_model
 from plumbing.messages import UserError
-from plumbing.preflight import memory, model_types
 from plumbing.training import process, tree
 from plumbing.training.weights import fuse_norms
 
@@ -44,7 +43,7 @@ def assert_equals_stock(ours, stock, episodes, temperature=1.0):
     assert relative_gap(*gradients) < 1e-5
 
 
-@pytest.fixture(scope="module", params=model_types.TREE_MODELS)
+@pytest.fixture(scope="module", params=tree.TREE_MODELS)
 def pair(request, tmp_path_factory):
     settings = {"tie_word_embeddings": request.param != "llama", "initializer_range": 0.06}
     folder = tiny_model(tmp_path_factory.mktemp("model"), request.param, **settings)
@@ -101,7 +100,7 @@ def test_varlen_is_used_only_if_it_agrees_with_the_loop(monkeypatch, capsys, ker
 
 def test_the_head_makes_only_a_chunk_of_logits_at_a_time(pair, monkeypatch):
     sizes, read = [], grpo.read_logits
-    monkeypatch.setattr(memory, "head_chunk", lambda on_gpu: 4)
+    monkeypatch.setattr(tree, "head_chunk", lambda on_gpu: 4)
     monkeypatch.setattr(
         grpo, "read_logits", lambda x, *rest: sizes.append(len(x)) or read(x, *rest)
     )
@@ -113,7 +112,7 @@ def test_the_head_makes_only_a_chunk_of_logits_at_a_time(pair, monkeypatch):
 @pytest.mark.parametrize("used", [[1, 0], [0, 1], [1, 1]], ids=["logp", "entropy", "both"])
 @pytest.mark.parametrize("frozen", [False, True], ids=["trained head", "frozen head"])
 def test_the_chunked_head_has_the_gradient_of_the_whole_logits(monkeypatch, used, frozen):
-    monkeypatch.setattr(memory, "head_chunk", lambda on_gpu: 4)
+    monkeypatch.setattr(tree, "head_chunk", lambda on_gpu: 4)
     torch.manual_seed(0)
     hidden, head = (
         torch.randn(10, 8).requires_grad_(),
@@ -156,7 +155,7 @@ UNSERVED = {
 def test_a_model_that_the_tree_does_not_serve_equals_its_stock_forward(tmp_path, kind, settings):
     folder = tiny_model(tmp_path, kind, **settings)
     ours = grpo.load_model(config(folder), CPU)
-    assert not model_types.tree_serves(ours.config)
+    assert not tree.tree_serves(ours.config)
     episodes = [episode(range(3, 9), range(20, 26)), episode(range(3, 9), [20, 9])]
     assert_equals_stock(ours, stock_model(folder), episodes)
 
@@ -201,12 +200,12 @@ def test_a_shared_prompt_counts_once_against_the_budget():
 def test_the_start_compares_the_tree_with_the_padded_pass(tiny, monkeypatch, dtype):
     cfg = config(tiny, dtype=dtype, temperature=0.7)
     model, padded = grpo.load_model(cfg, CPU), grpo.padded_logprobs
-    arguments = model, grpo.token_logprobs, grpo.Episode, [5, 9, 200, 7, 31]
-    tree.compare(*arguments, cfg)
+    arguments = model, [5, 9, 200, 7, 31]
+    grpo.check_tree(*arguments, cfg)
     monkeypatch.setattr(grpo, "padded_logprobs", lambda *args: 1.1 * padded(*args))
     with pytest.raises(UserError, match="--no-prefix-tree"):
-        tree.compare(*arguments, cfg)
-    tree.compare(*arguments, config(tiny, prefix_tree=False))
+        grpo.check_tree(*arguments, cfg)
+    grpo.check_tree(*arguments, config(tiny, prefix_tree=False))
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])

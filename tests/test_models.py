@@ -277,7 +277,7 @@ def test_weights_that_are_not_cached_offline_are_not_called_missing(monkeypatch)
 def save(start, folder, change=lambda model: None):
     model = grpo.load_model(config(start), torch.device("cpu"))
     change(model)
-    weights.save_model(model, tiny_tokenizer(), [2], folder)
+    weights.save_model(model, weights.Export(grpo.Chat(tiny_tokenizer()), "base"), folder)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "mistral"])

@@ -3,10 +3,10 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
-from helpers import config, topics
+from helpers import config, task_for, topics
 
 import nano_grpo as grpo
-from plumbing.data import curriculum, order, problem_key
+from plumbing.data import Data, curriculum, order, problem_key
 from plumbing.messages import UserError
 from plumbing.training import models
 
@@ -48,7 +48,7 @@ def test_measured_pass_rates_need_an_accuracy(tmp_path):
 def data_of(tiny, folder, **settings):
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in topics(40)))
     cfg = config(tiny, data=str(folder / "rows.jsonl"), **settings)
-    return grpo.Data.read(cfg, grpo.Task(cfg), grpo.Chat(models.tokenizer(tiny)))
+    return Data.read(cfg, task_for(cfg), grpo.Chat(models.tokenizer(tiny)))
 
 
 def test_a_curriculum_never_draws_a_problem_that_is_always_solved(tiny, tmp_path):

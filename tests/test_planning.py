@@ -1,6 +1,5 @@
 """What a run is told about memory and disk before it starts. Advice, once followed, must work."""
 
-import re
 import shutil
 from dataclasses import replace
 
@@ -9,9 +8,8 @@ import pytest
 import nano_grpo as grpo
 from checks import shapes
 from plumbing.messages import UserError
-from plumbing.preflight import disk, dry_run, memory
+from plumbing.preflight import disk, dry_run, memory, settings
 from plumbing.preflight.memory import GIB
-from plumbing.training import settings
 
 
 @pytest.fixture
@@ -44,14 +42,10 @@ def test_the_estimate_matches_the_arithmetic_of_a_3b_model(countdown):
         ("--gpu-gib 24 --lora-rank 32 --no-prefix-tree", "--micro-batch-tokens 1280"),
     ],
 )
-def test_a_dry_run_names_the_least_change_that_would_fit(countdown, flags, advised):
-    assert verdict(countdown(*flags.split())).endswith(f"It would fit with {advised}.")
+def test_a_run_that_does_not_fit_is_told_the_flags_that_help(countdown, flags, advised):
+    said = verdict(countdown(*flags.split()))
+    assert "NOT fit" in said and advised.split()[0] in said
     assert verdict(countdown(*flags.split(), *advised.split())).startswith("That fits")
-
-
-def test_a_dry_run_does_not_advise_what_is_already_set(countdown):
-    said = verdict(countdown("--gpu-gib", "12", "--lora-rank", "32"))
-    assert "NOT fit" in said and "smaller --model" in said and "lora" not in said
 
 
 def test_a_dry_run_says_what_a_short_cache_costs(countdown):
@@ -69,27 +63,12 @@ def free(monkeypatch):
     return leave
 
 
-@pytest.mark.parametrize(
-    ("gib", "step", "advised"),
-    [
-        (83, 0, "--save-every 200"),
-        (50, 0, "--save-every 0"),
-        (30, 0, "--lora-rank 32 --lr 1e-5"),
-        (10, 0, "--lora-rank 32 --lr 1e-5 --save-every 0"),
-        (42, 100, "--save-every 0"),
-    ],
-)
-def test_a_refusal_for_disk_names_the_setting_that_would_fit(countdown, free, gib, step, advised):
-    free(gib)
-    with pytest.raises(UserError, match=re.escape(f"It would fit with {advised}, which needs")):
-        disk.check(countdown(), step, 0)
-    disk.check(countdown(*advised.split()), step, 0)
-
-
-def test_a_resume_is_not_advised_to_change_what_it_cannot(countdown, free):
-    free(30)
-    with pytest.raises(UserError, match="Saving less often would not be enough"):
-        disk.check(countdown(), 100, 0)
+@pytest.mark.parametrize("step", [0, 100])
+def test_a_refusal_for_disk_says_what_the_fewest_checkpoints_need(countdown, free, step):
+    free(50)
+    with pytest.raises(UserError, match=r"With --save-every 0 it needs 40\.2"):
+        disk.check(countdown("--save-every", "20"), step, 0)
+    disk.check(countdown("--save-every", "0"), step, 0)
 
 
 def test_the_problems_count_and_so_does_a_download_until_it_is_cached(

@@ -23,30 +23,28 @@ from textbook import textbook_gradient
 
 import nano_grpo as grpo
 from plumbing.messages import UserError
-from plumbing.storage.format import read_log
+from plumbing.storage.stored import read_log
 
 
 def steps_of(count, ties=lambda number: False, **settings):
-    """Each step's taken and seen groups, by number and age, and the draws asked for."""
-    cfg, queue, asked = config(prompts_per_step=2, **settings), grpo.Queue(), []
+    """Each step's trained groups and all its groups, by number and age, and the draws asked for."""
+    cfg, asked = config(prompts_per_step=2, **settings), []
+    state = grpo.TrainState(grpo.Queue())
+    data = SimpleNamespace(draw=lambda batch, step: [2 * (batch - 1), 2 * (batch - 1) + 1])
 
-    def draw(batch, step):
-        asked[-1].append(batch)
-        return [2 * (batch - 1), 2 * (batch - 1) + 1]
+    def sample(numbers, cfg, label):
+        asked.append([number // 2 + 1 for number in numbers[::2]])
+        assert label == f"step {asked[-1][0]}"
+        return [[episode([n], reward=0), episode([n], reward=not ties(n))] for n in numbers]
 
     def shown(groups):
         return [(group[0].tokens[0], group[0].age) for group in groups]
 
     steps = []
     for step in range(1, count + 1):
-        while not queue.fill(step, cfg):
-            asked.append([])
-            numbers, label = queue.draw(SimpleNamespace(draw=draw), step, cfg)
-            assert label == f"step {asked[-1][0]}"
-            groups = [[episode([n], reward=0), episode([n], reward=not ties(n))] for n in numbers]
-            grpo.assign_advantages(groups, cfg)
-            queue.add(groups, step)
-        steps.append(tuple(map(shown, queue.take())))
+        groups = grpo.next_groups(step, state, SimpleNamespace(sample=sample), data, cfg)
+        assign(groups, cfg)
+        steps.append((shown(group for group in groups if group[0].weight), shown(groups)))
     return steps, asked
 
 
@@ -119,8 +117,8 @@ def reward(problem, replies):
 
 
 def count_syncs():
-    sync = grpo.sync
-    grpo.sync = lambda *args: print("synced") or sync(*args)
+    send = grpo.send_weights
+    grpo.send_weights = lambda *args: print("synced") or send(*args)
 
 
 def test_a_run_resumes_exactly_in_mid_queue_and_wakes_vllm_only_to_sample(letters, tmp_path):
@@ -135,7 +133,7 @@ def test_a_run_resumes_exactly_in_mid_queue_and_wakes_vllm_only_to_sample(letter
     assert same_weights(*(saved_weights(tmp_path / run / "model") for run in ("whole", "parts")))
 
     assert [row["decode_passes"] for row in rows[:2]] == [16, 0]
-    assert job.output.count("synced") == sum(row["decode_passes"] > 0 for row in rows) < 4
+    assert job.output.count("synced") - 1 == sum(row["decode_passes"] > 0 for row in rows) < 4
     assert [row["staleness"] for row in rows[:2]] == [0, 1]
     assert [row["tied_frac"] for row in rows] == pytest.approx(
         [1 - 2 / row["sampled_groups"] for row in rows]

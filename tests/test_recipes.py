@@ -10,8 +10,8 @@ from launch import train
 import nano_grpo as grpo
 from checks import shapes
 from checks.tiny import tiny_tokenizer
-from plumbing.storage.format import read_log
-from plumbing.training import settings
+from plumbing.preflight import settings
+from plumbing.storage.stored import read_log
 
 QUESTIONS = [(f"What is {n} plus {n * n}?", str(n + n * n)) for n in range(2, 14)]
 DAPO = (

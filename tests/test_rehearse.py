@@ -71,9 +71,7 @@ def test_an_edit_that_masks_and_reads_values_passes(tiny, monkeypatch, capsys):
 def test_a_renamed_fork_is_rehearsed_with_its_own_flags(tiny, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "path", list(sys.path))
     text = (
-        Path(grpo.__file__)
-        .read_text()
-        .replace("    seed: int", "    fault: int = 0\n    seed: int", 1)
+        Path(grpo.__file__).read_text().replace("    seed: ", "    fault: int = 0\n    seed: ", 1)
     )
     text += (
         "\nstock = token_logprobs\n"

@@ -1,4 +1,4 @@
-"""What the releases 69026fc and dca1c2f gave their users still works: their runs and their tasks.
+"""What each release gave its users still works: their runs and their tasks.
 
 The scripts in release/ wrote the runs. A test that needs a release's code takes it from git.
 """
@@ -26,6 +26,7 @@ from helpers import (
     sampler_for,
     saved_weights,
     sgd_trainer,
+    task_for,
     untimed_metrics,
 )
 from launch import ROOT, launch
@@ -37,9 +38,9 @@ from checks.tiny import tiny_model, tiny_tokenizer
 from plumbing.data import Data
 from plumbing.messages import UserError
 from plumbing.migration import migrate, reader, rebuild
-from plumbing.storage.format import EPISODES, METRICS, PASS_RATES, PROBLEMS, read_config, read_log
-from plumbing.storage.stored import StoredRun
+from plumbing.storage.stored import StoredRun, read_config, read_log
 from plumbing.training import files, models
+from plumbing.training.format import EPISODES, METRICS, PASS_RATES, PROBLEMS
 
 
 def from_history(path):
@@ -246,6 +247,29 @@ def test_python_rows_come_from_the_saved_copy_only_when_it_is_named(home):
     assert_continued_as_the_release_did(home / "runs/python", home / "expected/python")
 
 
+@pytest.mark.parametrize("name", ["full", "lora", "curriculum", "python", "fork"])
+def test_a_run_of_format_2_is_scored_and_resumes_to_the_same_weights(name, tmp_path, monkeypatch):
+    home = unpack("b0a833d", tmp_path)
+    (home / "my_grpo.py").write_text(forked((ROOT / "nano_grpo.py").read_text()))
+    monkeypatch.syspath_prepend(home)
+    run, trainer = home / "runs" / name, "my_grpo" if name == "fork" else "nano_grpo"
+    if name in ("full", "lora"):
+        succeed("eval", f"--run runs/{name} --out scores", home)
+        assert_scored_as_logged(run, home / "scores")
+    if name == "full":  # this one writes today's config and source, and no checkpoint
+        succeed(trainer, f"--out runs/{name} --resume", home)
+    succeed(trainer, f"--out runs/{name} --resume --steps 4", home)
+    assert_continued_as_the_release_did(run, home / "expected" / name)
+
+
+def test_a_queue_of_format_2_is_dropped_if_the_users_reward_has_been_edited(tmp_path):
+    home = unpack("b0a833d", tmp_path)
+    with (home / "own_task.py").open("a") as task:
+        task.write("# edited\n")
+    job = succeed("nano_grpo", "--out runs/lora --resume --steps 3", home)
+    assert "queued groups, which the old rules judged" in job.output
+
+
 # ---- What the migration refuses ----
 
 
@@ -280,10 +304,11 @@ def test_with_no_history_the_message_gives_the_step(home, monkeypatch):
 # ---- What needs no problems, and so no history ----
 
 
-def test_runs_of_both_releases_compare_and_show_their_episodes(home):
+def test_runs_of_all_releases_compare_and_show_their_episodes(home):
     unpack("69026fc", home / "first")
+    unpack("b0a833d", home / "third")
     before = contents(home / "runs")
-    runs = "first/runs/lora runs/lora runs/curriculum runs/fork"
+    runs = "first/runs/lora third/runs/curriculum runs/lora runs/curriculum runs/fork"
     job = succeed("eval", f"--compare {runs} --out figure", home)
     for label in ("lora_rank=4", "curriculum=measure", "trainer=my_grpo.py"):
         assert label in job.output
@@ -297,9 +322,9 @@ def test_runs_of_both_releases_compare_and_show_their_episodes(home):
         assert episode["text"].startswith(prompt + reply) and [reply] == episode["replies"]
 
 
-@pytest.mark.parametrize("release", ["69026fc", "dca1c2f"])
+@pytest.mark.parametrize("release", ["69026fc", "dca1c2f", "b0a833d"])
 def test_a_released_config_has_every_setting_and_its_trainer(release, tmp_path):
-    saved = read_config(unpack(release, tmp_path) / "runs/own")
+    saved = read_config(unpack(release, tmp_path) / "runs/lora")
     assert saved.keys() >= asdict(grpo.Config()).keys() and saved["trainer"] == "nano_grpo.py"
 
 
@@ -393,9 +418,9 @@ def brief(tmp_path_factory):
 
 
 def assert_trains(cfg):
-    task = grpo.Task(cfg)
+    task = task_for(cfg)
     data = Data.read(cfg, task, grpo.Chat(models.tokenizer(cfg.model)))
-    groups = sampler_for(cfg, task).sample(data.draw(1), cfg, "step 1")
+    groups = sampler_for(cfg, task).sample(data.draw(1, 1), cfg, "step 1")
     assign(groups, cfg)
     metrics = sgd_trainer(cfg).update(groups, cfg, 1.0)
     assert metrics["grad_norm"] > 0 and metrics["logprob_gap"] < 1e-3

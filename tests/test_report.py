@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import textwrap
+import time
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from fractions import Fraction
@@ -13,16 +14,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import config, episode, folder_for, read_lines, save_step
+from helpers import config, episode, read_lines, weightless_run
 from launch import train
 
 import nano_grpo as grpo
 from checks.tiny import LETTER_TASK
 from plumbing.messages import UserError
+from plumbing.preflight import settings
+from plumbing.reports import tracking
 from plumbing.reports.public import public_settings
-from plumbing.training import exits, metrics, settings
+from plumbing.training import exits, metrics
 
-NO_UPDATE = metrics.UpdateMetrics([], lr=0.1).results()
+NO_UPDATE = metrics.UpdateMetrics(lr=0.1, tied_frac=0.75).results()
 
 
 def graded(parts, advantage=0.0, **problem):
@@ -53,7 +56,7 @@ def test_an_evaluation_is_also_logged_by_each_value_of_a_column():
 def test_a_group_is_tied_only_if_no_token_has_an_advantage():
     rows = [[0.0, 0.0], [np.zeros(2), np.zeros(2)], [np.zeros(2), np.array([-1.0, 1])], [0, 1.0]]
     groups = [[graded({}, advantage) for advantage in row] for row in rows]
-    assert metrics.episode_metrics(groups)["tied_frac"] == 0.5
+    assert list(map(grpo.is_tied, groups)) == [True, True, False, False]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +75,7 @@ def test_accuracy_is_the_part_correct_or_an_only_part_of_0_or_1(rows, expected):
 
 
 def test_numbers_of_a_dead_policy_are_never_logged():
-    log = metrics.UpdateMetrics([], lr=0.1)
+    log = metrics.UpdateMetrics(lr=0.1)
     log.add_gap(torch.tensor([[math.nan]]), torch.tensor([[True]]))
     with pytest.raises(exits.DeadPolicy):
         log.check_gap()
@@ -91,9 +94,11 @@ def opened(tiny, tmp_path):
     def open_(**values):
         where = {"out": str(tmp_path / "run"), "data": str(tmp_path / "rows.csv"), "holdout": 1}
         cfg = config(tiny, resume=True, **where | values)
-        folder, engine = folder_for(cfg), SimpleNamespace(passes=0)
-        with folder, grpo.Report(cfg, folder, letters, engine) as report:
-            yield folder, report
+        sampler = SimpleNamespace(chat=letters, engine=SimpleNamespace(passes=0))
+        with weightless_run(cfg) as run:
+            run.path, step = run.folder.path, run.folder.step
+            with grpo.Progress(run.path, step, cfg.steps, tracking.tracker(cfg)) as progress:
+                yield run, grpo.Report(run.path, sampler, cfg.log_groups, progress.show)
 
     return open_
 
@@ -147,8 +152,8 @@ def test_the_model_card_has_results_and_a_made_up_prompt_as_text_and_code_that_r
         report.log_scores(0, {"eval/holdout/reward": 0.25})
         report.log(1, NO_UPDATE, [[graded({"correct": 1})]])
         report.log_scores(1, {"eval/holdout/reward": 0.75})
-        save_step(folder, 1)
-        folder.finish()
+        folder.save(1)
+        folder.publish()
     card = ModelCard.load(folder.path / "model/README.md")
     assert (card.data.library_name, card.data.base_model) == ("transformers", None)  # a folder
     wanted = ["1 problems, at step 0: reward 0.25", "step 1: reward 0.75", "lr = 0.25"]
@@ -210,12 +215,19 @@ def test_weights_and_biases_gets_each_row_at_once_and_one_run_over_a_resume(open
         with opened(wandb="team/project") as (folder, report):
             for step in steps:
                 report.log(step, NO_UPDATE, [[graded({"correct": step})]])
-                assert offline_wandb.run.summary["reward"] == step
+                wait_for_summary(offline_wandb, step)
                 if step == 1:
-                    save_step(folder, 1)
+                    folder.save(1)
             run = offline_wandb.run
             runs.append((run.id, run.entity, run.project))
     assert runs[0] == runs[1] == ((folder.path / "wandb/id").read_text(), "team", "project")
+
+
+def wait_for_summary(wandb, reward):
+    deadline = time.monotonic() + 60
+    while not wandb.run or wandb.run.summary.get("reward") != reward:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 @pytest.fixture
@@ -236,14 +248,15 @@ def offline_wandb(tmp_path_factory, monkeypatch):
 
 
 def test_a_missing_login_is_refused_before_any_weights_load(offline_wandb, letters, monkeypatch):
-    assert settings.parse(grpo.Config, [*letters, "--wandb", "project"]).wandb == "project"
+    cfg = settings.parse(grpo.Config, [*letters, "--wandb", "project"])
+    assert tracking.tracker(cfg)
     offline_wandb.teardown()
     monkeypatch.delenv("WANDB_MODE")
     with pytest.raises(UserError, match="wandb login"):
-        settings.parse(grpo.Config, [*letters, "--wandb", "project"])
+        tracking.tracker(cfg)
 
 
 @pytest.mark.parametrize("name", ["a/b/c", "team/", "what?"])
 def test_a_bad_project_name_is_refused_before_any_weights_load(offline_wandb, letters, name):
     with pytest.raises(UserError, match="not a project's name"):
-        settings.parse(grpo.Config, [*letters, "--wandb", name])
+        tracking.tracker(settings.parse(grpo.Config, [*letters, "--wandb", name]))

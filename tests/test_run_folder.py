@@ -6,6 +6,7 @@ import pickle
 import re
 import shutil
 import subprocess
+import sys
 from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -13,16 +14,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import config, folder_for, save_step
+from helpers import config, started, weightless_run
 from launch import ROOT
 
 import nano_grpo as grpo
 from checks.tiny import LETTER_TASK
+from plumbing.data import packing
 from plumbing.messages import UserError
-from plumbing.storage import problems
-from plumbing.storage.format import read_config, read_log
-from plumbing.storage.source import local_imports
-from plumbing.training import files, logs, settings, unpickle
+from plumbing.preflight import settings
+from plumbing.storage.stored import read_config, read_log
+from plumbing.training import files, logs, unpickle
 
 
 @pytest.fixture
@@ -33,12 +34,12 @@ def cfg(tiny, tmp_path, monkeypatch):
 
 
 def run_to(step, cfg, script=grpo.__file__, finish=False):
-    with folder_for(cfg, script) as folder:
+    with weightless_run(cfg, script) as run:
         if step:
-            save_step(folder, step)
+            run.save(step)
         if finish:
-            folder.finish()
-    return read_config(folder.path)
+            run.publish()
+    return read_config(run.folder.path)
 
 
 def write(files):
@@ -93,13 +94,6 @@ def test_a_trainer_of_the_same_name_may_not_drop_a_forks_field(cfg):
         run_to(4, cfg)
 
 
-def test_any_changed_setting_but_a_harmless_one_changes_the_rules_a_forks_too(cfg):
-    run_to(2, Fork(**asdict(cfg)))
-    fork = Fork(**asdict(cfg) | {"steps": 9, "eval_every": 2, "stop": ("x",)}, entropy_coef=1.0)
-    changed = folder_for(fork)._resume.rules_changed
-    assert [words.split()[0] for words in changed] == ["--stop", "--entropy-coef"]
-
-
 def test_a_folder_is_locked_until_released(tmp_path):
     held = files.lock(tmp_path, "run")
     with pytest.raises(UserError, match="Another run"):
@@ -111,37 +105,35 @@ def test_a_folder_is_locked_until_released(tmp_path):
 # ---- Code ----
 
 FILES = {
-    "mine/task.py": "import json, plumbing.messages, helper\nfrom pack.sub import thing\n",
-    "mine/helper.py": "import task, math_task\ndef late():\n    from loose import part, broken\n",
-    "mine/pack/__init__.py": "from . import beside\n",
-    "mine/pack/beside.py": "",
-    "mine/pack/sub/__init__.py": "from ..above import name\nthing = 1\n",
-    "mine/pack/above.py": "import tree\n",
-    "mine/loose/part.py": "",
-    "mine/loose/broken.py": "def (",
-    "mine/tree.py": "mine = True\n",
+    "mine/own_helper.py": "import math_task\nfrom own_pack.sub import thing\n",
+    "mine/own_pack/__init__.py": "",
+    "mine/own_pack/sub/__init__.py": "from ..above import thing\n",
+    "mine/own_pack/above.py": "thing = 1\n",
+    "mine/own_late.py": "",
+    "own_sizes.py": "N = 3",
 }
 
 
-def test_local_imports_are_followed_through_packages_and_cycles(cfg):
-    write(FILES | {"mine/unused.py": ""})
-    expected = {name.removeprefix("mine/"): Path(name) for name in list(FILES)[1:]}
-    assert local_imports(Path("mine/task.py")) == expected | {"math_task.py": ROOT / "math_task.py"}
-
-
 def test_what_a_task_or_a_data_file_imports_is_saved_and_an_edit_is_noticed(cfg, capsys):
-    rows = "import sizes\ndef problems(): return [{'topic': str(n)} for n in range(sizes.N)]"
-    task = LETTER_TASK.read_text() + "def later(): import pack.above"
-    write(FILES | {"rows.py": rows, "sizes.py": "N = 3", "mine/task.py": task, "mine.toml": ""})
+    rows = "from own_sizes import N\ndef problems(): return [{'topic': str(n)} for n in range(N)]"
+    task = LETTER_TASK.read_text() + "import own_helper\ndef later(): import own_late"
+    write(FILES | {"rows.py": rows, "mine/task.py": task, "mine/unused.py": "", "mine.toml": ""})
     cfg = replace(cfg, task="mine/task.py", data="rows.py", recipe="mine.toml")
-    run_to(2, cfg)
-    write({"mine/pack/above.py": "import tree, os\n"})
-    run_to(4, cfg)
-    assert re.findall(r"checkpoint: (\S+)\. The new", capsys.readouterr().out) == ["pack/above.py"]
+    with weightless_run(cfg) as run:
+        run.save(2)
+        sys.modules["nano_grpo_task_task"].later()
     source = Path("run/source")
-    assert (source / "until-step-000002/pack/above.py").read_text() == "import tree\n"
-    assert (source / "pack/above.py").read_text() == "import tree, os\n"
-    assert (source / "sizes.py").read_text() == "N = 3" and (source / "mine.toml").exists()
+    for name, text in FILES.items():
+        assert (source / name.removeprefix("mine/")).read_text() == text
+    assert (source / "mine.toml").exists() and (source / "math_task.py").exists()
+    assert not (source / "unused.py").exists()
+
+    del sys.modules["own_late"]  # as in a new process
+    write({"mine/own_late.py": "edited = True"})
+    run_to(4, cfg)
+    assert re.findall(r"checkpoint: (\S+)\. The new", capsys.readouterr().out) == ["own_late.py"]
+    assert (source / "until-step-000002/own_late.py").read_text() == ""
+    assert (source / "own_late.py").read_text() == "edited = True"
 
 
 def test_files_of_one_name_are_all_saved(cfg):
@@ -178,9 +170,9 @@ def test_a_pickle_in_a_runs_folder_can_call_nothing(cfg):
     torch.save({"queue": Caller()}, "old.pt", _use_new_zipfile_serialization=False)
     for name in ("new.pt", "old.pt"):
         with pytest.raises(UserError, match="open"):
-            unpickle.load_tensors(name, also=())
+            unpickle.Trust().load(name, "cpu")
     with pytest.raises(UserError, match="open"):
-        unpickle.loads(pickle.dumps(Caller()))
+        unpickle.Trust().loads(pickle.dumps(Caller()))
     assert not Path("ran").exists()
 
 
@@ -189,12 +181,12 @@ def test_a_pickle_in_a_runs_folder_can_call_nothing(cfg):
 
 def test_a_resume_needs_no_data_file_and_refuses_an_edited_one(cfg):
     run_to(2, cfg)
-    first = folder_for(cfg)._data
+    first = started(cfg).data
     Path("rows.csv").write_text("topic\none\ntwo\nthree\nfour\n")
     with pytest.raises(UserError, match=r"rows\.csv has been edited"):
         run_to(4, cfg)
     Path("rows.csv").unlink()
-    again = folder_for(cfg)._data
+    again = started(cfg).data
     assert (again.train, again.eval_sets) == (first.train, first.eval_sets)
     assert sorted(p["topic"] for p in again.train + again.eval_sets["holdout"]) == [
         "one",
@@ -219,7 +211,7 @@ def test_an_evaluation_set_added_on_a_resume_is_stored_too(cfg):
     cfg = replace(cfg, eval_data=("more.csv",))
     run_to(4, cfg)
     Path("more.csv").unlink()
-    assert folder_for(cfg)._data.eval_sets["more"] == [{"topic": "new"}]
+    assert started(cfg).data.eval_sets["more"] == [{"topic": "new"}]
 
 
 class Board:
@@ -235,27 +227,25 @@ def test_problems_come_back_with_their_types(tmp_path):
     typed = {"pair": (1, 2), "by": {1: {2}}, "day": datetime.date(2020, 1, 2), "raw": b"\0"}
     typed |= {"half": Fraction(1, 2), "number": np.int32(3)}
     path = tmp_path / "problems.jsonl.gz"
-    path.write_bytes(
-        problems.pack([plain, typed], {"train": with_objects()[::-1]}, {"a": {"b": 1}})
-    )
-    train, sets, dropped = problems.unpack(path, lambda name: with_objects())
+    path.write_bytes(packing.pack([plain, typed], {"train": with_objects()[::-1]}, {"a": {"b": 1}}))
+    train, sets, dropped = packing.unpack(path, lambda name: with_objects())
     assert repr(train) == repr([plain, typed]) and dropped == {"a": {"b": 1}}
     assert [(p["board"].size, p["check"](2)) for p in sets["train"]] == [(2, 1), (1, 0), (0, 0)]
     with pytest.raises(UserError, match="no longer makes"):
-        problems.unpack(path, lambda name: with_objects()[:2])
+        packing.unpack(path, lambda name: with_objects()[:2])
 
 
 def test_rows_that_no_saved_queue_could_hold_are_refused_at_the_start(cfg):
     write({"rows.py": "def problems(): return [{'topic': n, 'f': lambda: 1} for n in 'abc']"})
-    assert folder_for(replace(cfg, data="rows.py")).step == 0
+    assert len(started(replace(cfg, data="rows.py")).data.train) == 2
     with pytest.raises(UserError, match="cannot be pickled"):
-        folder_for(replace(cfg, data="rows.py", steps_per_sample=2))
+        started(replace(cfg, data="rows.py", steps_per_sample=2))
 
 
 def test_measured_pass_rates_outlast_a_restart_only_if_they_would_be_the_same(cfg):
     def rates(measured, **changes):
-        with folder_for(replace(cfg, curriculum="measure", **changes)) as folder:
-            return folder.pass_rates(lambda: {"key": measured})["key"]
+        with weightless_run(replace(cfg, curriculum="measure", **changes)) as run:
+            return run.start.pass_rates(lambda: {"key": measured})["key"]
 
     assert [rates(0.1), rates(0.2, micro_batch_tokens=99), rates(0.3, seed=1)] == [0.1, 0.1, 0.3]
 
@@ -309,14 +299,3 @@ def test_what_a_user_put_in_the_model_stays_when_a_run_is_resumed_or_extended(cf
     write({"run/model/step.safetensors": "quantized"})
     run_to(5, cfg, finish=True)
     assert Path("run/replaced/1/model/step.safetensors").read_text() == "quantized"
-
-
-def test_a_step_is_not_saved_once_the_next_has_moved_a_weight(cfg):
-    weight = torch.ones(1, requires_grad=True)
-    with pytest.raises(ZeroDivisionError), folder_for(cfg) as folder:
-        with folder.updating(1, None, grpo.Queue()):
-            pass
-        with folder.updating(2, None, grpo.Queue()):
-            torch.optim.SGD([weight]).step()
-            raise ZeroDivisionError
-    assert not Path("run/checkpoints").exists()

@@ -15,7 +15,7 @@ from launch import ROOT, launch, train
 import nano_grpo as grpo
 from checks import smoke
 from checks.tiny import LETTER_TASK
-from plumbing.storage.format import NOT_SETTINGS, read_config, read_log
+from plumbing.storage.stored import NOT_SETTINGS, read_config, read_log
 
 # Ten problems at four a step: the third step crosses the end of an epoch.
 RUN = ["--kl-coef", 0.05, "--eval-every", 2, "--save-every", 2, "--lr", 3e-3]
@@ -28,12 +28,13 @@ def finished(tmp_path_factory, letters):
     return out, train(*letters, *RUN, "--steps", 3, "--out", out).output
 
 
-def test_the_folder_has_the_layout_of_format_version_2(finished):
+def test_the_folder_has_the_layout_of_format_version_3(finished):
     out, _ = finished
     model = ["chat_template.jinja", "config.json", "generation_config.json", "model.safetensors"]
     model += ["tokenizer.json", "tokenizer_config.json"]
     resume = [
         "resume/mp_rank_00_model_states.pt",
+        "resume/train_state_rank_0.pt",
         "resume/zero_pp_rank_0_mp_rank_00_optim_states.pt",
     ]
     expected = {
@@ -59,7 +60,7 @@ def test_the_folder_has_the_layout_of_format_version_2(finished):
     assert 3 * weights < state < 3.1 * weights  # the weights and Adam's two moments, once each
 
     config = json.loads((out / "config.json").read_text())
-    assert (config["format_version"], config["ranks"], config["lr"]) == (2, 1, 3e-3)
+    assert (config["format_version"], config["ranks"], config["lr"]) == (3, 1, 3e-3)
     assert config.keys() - set(NOT_SETTINGS) == grpo.Config.__annotations__.keys()
     assert {"torch", "deepspeed", "transformers"} <= config["versions"].keys()
     assert (out / "source/nano_grpo.py").read_bytes() == Path(grpo.__file__).read_bytes()
@@ -195,8 +196,8 @@ def test_a_moved_run_resumes_from_another_folder_without_its_data(letters, tiny,
 
 
 BREAKS = {
-    "after the update": "        report.log(step, metrics, seen)\n",
-    "before the save": "        if is_due(step, cfg.save_every, cfg):\n",
+    "after the update": "        report.log(step, metrics, groups)\n",
+    "before the step's end": "        folder.end_step(step, state)",
 }
 
 
@@ -228,7 +229,7 @@ def test_an_edit_to_the_padded_pass_stops_the_run_unless_it_is_used(letters, tmp
 
 
 def leave_out_the_sync():
-    grpo.sync = lambda model, llm: llm.wake_up()
+    grpo.send_weights = lambda model, llm: llm.wake_up()
 
 
 def test_with_the_sync_left_out_the_run_stops(letters, tmp_path):

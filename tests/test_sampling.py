@@ -18,6 +18,7 @@ from helpers import (
     sampler_for,
     stock_logprobs,
     stock_model,
+    task_for,
     task_of,
     topics,
     watch,
@@ -180,7 +181,8 @@ def test_more_prompt_tokens_than_one_engine_step_takes_are_sampled(tiny):
 def test_a_cache_too_small_for_every_episode_changes_no_reply(tiny, monkeypatch):
     cfg = config(tiny, max_tokens=60, max_model_len=128)
     roomy = episodes_of(sampler_for(config(tiny)), cfg, topics(2))
-    monkeypatch.setattr(memory, "cache_bytes", lambda *_: 8 * 32 * 1024)  # 8 blocks of 32 tokens
+    limits = {"max_num_seqs": 64, "kv_cache_memory_bytes": 8 * 32 * 1024}  # 8 blocks of 32 tokens
+    monkeypatch.setattr(memory, "vllm_limits", lambda *_: limits)
     cramped = episodes_of(sampler_for(cfg), cfg, topics(2))
     assert [e.tokens for e in cramped] == [e.tokens for e in roomy]
 
@@ -229,7 +231,7 @@ def test_each_wordle_turn_extends_the_last_ones_ids_and_only_replies_carry_loss(
     else:
         tokenizer = tiny_tokenizer(FORGETFUL)
     cfg = config(tiny, task="wordle", max_turns=6, max_tokens=100, group_size=2)
-    wordle, thought = grpo.Task(cfg), "<think>hm</think><guess>[SLATE]</guess>"
+    wordle, thought = task_for(cfg), "<think>hm</think><guess>[SLATE]</guess>"
 
     def build_prompt(problem, replies):
         messages = wordle.build_prompt(problem, replies)

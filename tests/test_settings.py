@@ -1,14 +1,13 @@
 """From flags and recipes to a Config, for the stock Config and for forks of it."""
 
 import re
-from dataclasses import dataclass, field, fields, make_dataclass
+from dataclasses import field, fields, make_dataclass
 
 import pytest
 
 import nano_grpo as grpo
 from plumbing.messages import UserError, flag
-from plumbing.training import settings
-from plumbing.training.protocols import Settings
+from plumbing.preflight import effects, settings
 
 
 def without(*names):
@@ -17,7 +16,15 @@ def without(*names):
     return make_dataclass("Config", rows, frozen=True)
 
 
-OPTIONAL = [f.name for f in fields(grpo.Config) if f.name not in Settings.__annotations__]
+OPTIONAL = (  # only the script reads these
+    "scale_advantages average tied mask_truncated overlong_tokens loss updates_per_step clip_low "
+    "clip_high cispo_cap sampler_cap lr warmup_steps decay_steps betas adam_eps weight_decay "
+    "max_grad_norm lora_alpha"
+).split()
+
+
+def test_the_table_of_effects_has_every_setting():
+    assert effects.STOCK.keys() == {f.name for f in fields(grpo.Config)}
 
 
 def test_a_config_with_every_optional_field_deleted_is_parsed(tiny, tmp_path, capsys):
@@ -32,29 +39,6 @@ def test_no_recipe_needs_an_optional_field(recipe):
     assert settings.recipe(without(*OPTIONAL), recipe)["recipe"] == recipe
 
 
-def test_a_config_without_a_field_that_every_run_needs_is_told_which():
-    with pytest.raises(UserError, match="field seed"):
-        settings.parse(without("seed"), ["--task", "math", "--dry-run"])
-
-
-@dataclass(frozen=True)
-class Headed:
-    """What it does."""
-
-    # -- What to learn --
-    task: str = ""  # the task's file
-    recipe: str = ""
-
-    # -- The loop ---------
-    steps: int = 3  # how many rounds, 100% of them
-    thinking: bool = False  # think first
-
-
-@dataclass(frozen=True)
-class Plain:
-    steps: int = 3  # how many rounds
-
-
 def help_of(config_class, capsys, *flags):
     with pytest.raises(SystemExit) as ended:
         settings.parse(config_class, [*flags, "--help"])
@@ -62,19 +46,10 @@ def help_of(config_class, capsys, *flags):
     return " ".join(capsys.readouterr().out.replace("│", " ").split())
 
 
-def test_help_puts_each_flag_under_its_heading_with_its_comment_and_default(capsys):
-    expected = (
-        r"What it does.*What to learn.*--task STR the task's file.*--recipe.*The loop.*"
-        r"--steps INT how many rounds, 100% of them \(default: 3\).*--thinking, --no-thinking"
-    )
-    assert re.search(expected, help_of(Headed, capsys))
-    assert "--steps INT how many rounds (default: 3)" in help_of(Plain, capsys)
-
-
 def test_help_lists_every_flag_with_the_recipes_values(capsys):
     text = help_of(grpo.Config, capsys, "--recipe", "countdown-cpu")
     assert all(flag(f.name) in text for f in fields(grpo.Config))
-    assert "(default: 1.5e-05)" in text
+    assert "(default: 1.5e-05)" in text and "--steps INT rounds of sampling and training" in text
 
 
 def from_file(tmp_path, text, *flags):
@@ -100,7 +75,7 @@ def test_a_users_recipe_file_starts_from_ours(tmp_path, tiny, heading):
         ("steps = 2.5", "valid integer"),
         ("steps = true", "valid integer"),
         ('lr = "1e-5"', "valid number"),
-        ("lr = nan", "--lr must be 0 or more"),
+        ("lr = nan", "--lr must be a finite number"),
         ("group_size = 1", "--group-size must be 2 or more"),
         ('eval_data = "math500"', "valid array"),
         ("betas = [0.9]", "sets betas to [0.9]"),

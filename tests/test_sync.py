@@ -69,7 +69,7 @@ def test_after_real_updates_a_wiped_sampler_agrees_with_the_policy(
         trainer.update(groups, cfg, lr=3e-3)
         assert mean_gap(trainer.model, sampler, cfg) > 1e-2  # the update is large enough to see
         wipe(sampler)
-        grpo.sync(trainer.model, sampler.llm)
+        grpo.send_weights(trainer.model, sampler.llm)
         gap = mean_gap(trainer.model, sampler, cfg)
         print("mean gap", gap)
         assert gap < 1e-4
@@ -77,9 +77,9 @@ def test_after_real_updates_a_wiped_sampler_agrees_with_the_policy(
 
 def test_the_guard_passes_a_whole_sync_of_a_wiped_sampler(tiny, device):
     sampler = sampler_for(config(tiny))
-    with engine.guard(sampler.llm):
+    with engine.guard(sampler.engine):
         wipe(sampler)
-        grpo.sync(grpo.load_model(config(tiny), device), sampler.llm)
+        grpo.send_weights(grpo.load_model(config(tiny), device), sampler.llm)
 
 
 def left_out(weights):
@@ -96,9 +96,9 @@ def test_the_guard_sees_faults_in_fused_tensors_which_the_sync_cannot_compare(
 ):
     sampler, plain_weights = sampler_for(config(tiny)), grpo.plain_weights
     monkeypatch.setattr(grpo, "plain_weights", lambda model: fault(plain_weights(model)))
-    with pytest.raises(UserError, match="A sync corrupts"), engine.guard(sampler.llm):
+    with pytest.raises(UserError, match="A sync corrupts"), engine.guard(sampler.engine):
         wipe(sampler)
-        grpo.sync(grpo.load_model(config(tiny), device), sampler.llm)
+        grpo.send_weights(grpo.load_model(config(tiny), device), sampler.llm)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_the_prefix_cache_does_not_outlive_the_weights(tiny, device):
     sampler, model = sampler_for(cfg), grpo.load_model(cfg, device)
     mean_gap(model, sampler, cfg)  # the prompts are longer than a block, so this fills the cache
     disturb(model, size=0.05)
-    grpo.sync(model, sampler.llm)  # with no sleep, which would clear it too
+    grpo.send_weights(model, sampler.llm)  # with no sleep, which would clear it too
     assert mean_gap(model, sampler, cfg) < 1e-4
 
 

@@ -109,7 +109,13 @@ def test_a_step_with_nothing_to_learn_moves_no_weight_despite_momentum(tiny, dev
     assign(groups, cfg)
     metrics = trainer.update(groups, cfg, lr=1e-3)
     assert same_weights(before, weights_of(trainer.model))
-    assert metrics == {"lr": 1e-3, "staleness": 0, "trained_tokens": 0, "skipped_updates": 0}
+    assert metrics == {
+        "lr": 1e-3,
+        "staleness": 0,
+        "tied_frac": 1,
+        "trained_tokens": 0,
+        "skipped_updates": 0,
+    }
 
 
 def test_without_a_reference_no_kl_is_logged(tiny):

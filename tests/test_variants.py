@@ -19,9 +19,9 @@ from launch import ROOT, launch
 
 import nano_grpo as grpo
 from checks.tiny import tiny_model
-from plumbing.storage.format import checkpoints
-from plumbing.training import settings
-from plumbing.training.metrics import UpdateMetrics, episode_metrics
+from plumbing.preflight import settings
+from plumbing.training.format import checkpoints
+from plumbing.training.metrics import UpdateMetrics
 
 EXAMPLES = ROOT / "docs/examples"
 DIFFS = sorted(path.stem for path in EXAMPLES.glob("*.diff"))
@@ -74,7 +74,7 @@ def batch_gradients(fork, on_policy=False, **flags):
     advantages = torch.tensor([[e.advantage] for e in episodes])
     weights = fork.padded([[e.weight] * e.lengths[0] for e in episodes], "cpu")
     loss, diagnostics = fork.grpo_loss(**given, advantages=advantages, weights=weights, cfg=cfg)
-    UpdateMetrics(groups, lr=0.0).add_tokens(diagnostics, weights > 0, True)  # or it refuses them
+    UpdateMetrics().add_tokens(diagnostics, weights > 0, True)  # or it refuses them
     return torch.stack(torch.autograd.grad(loss, inputs, materialize_grads=True))
 
 
@@ -205,7 +205,7 @@ def test_a_per_turn_advantage_credits_each_turn_with_what_was_still_to_come(fork
     fork, groups = forked("per-turn"), [[played(1, 0), played(0, 1)], [played(1, 1), played(1, 1)]]
     fork.assign_advantages(groups, fork.Config(max_turns=2, scale_advantages=False))
     assert groups[0][0].advantage[groups[0][0].mask].tolist() == [0, 0, -0.5]
-    assert episode_metrics(groups)["tied_frac"] == 0.5
+    assert list(map(fork.is_tied, groups)) == [False, True]
 
 
 # ---- Whole runs ----
@@ -237,7 +237,7 @@ def score_by_script():
     import fork
 
     rewards = iter([0.3, 0.2, 0.5, 0.7, 0.6, 0.7, 0.1, 0.9])
-    fork.evaluate = lambda *_: {"eval/holdout/reward": next(rewards)}
+    fork.eval_metrics = lambda *_: {"eval/holdout/reward": next(rewards)}
 
 
 def test_a_run_stops_three_evaluations_after_its_best_and_keeps_that(forked, letters, tmp_path):

@@ -20,9 +20,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import nano_grpo as grpo
 from plumbing.data import load_problems
 from plumbing.messages import UserError, say, shorten
-from plumbing.preflight import model_types
-from plumbing.training import exits, models, process, settings, tree
-from plumbing.training.weights import save_model
+from plumbing.preflight import model_types, settings
+from plumbing.training import exits, models, process, tree
+from plumbing.training.weights import Export, save_model
 
 
 def demonstration(messages, chat):
@@ -50,7 +50,8 @@ def update(trainer, batch, cfg, lr):
     """One step down the mean of -logp over the batch's reply tokens. Returns that mean."""
     tokens = sum(sum(episode.mask) for episode in batch)
     loss = 0.0
-    for part in tree.micro_batches(batch, cfg.micro_batch_tokens, tree.is_used(trainer.model, cfg)):
+    with_tree = tree.is_used(trainer.model, cfg.prefix_tree)
+    for part in tree.micro_batches(batch, cfg.micro_batch_tokens, with_tree):
         logp, _ = grpo.token_logprobs(trainer.model, part, cfg, with_entropy=False)
         trainer.engine.backward(-logp.sum() / tokens, scale_wrt_gas=False)
         loss -= logp.sum().item() / tokens
@@ -70,14 +71,14 @@ def train(demos, cfg):
     episodes = [demonstration(messages_of(row), chat) for row in rows]
 
     trainer = grpo.Trainer(cfg, process.start())
-    tree.compare(trainer.model, grpo.token_logprobs, grpo.Episode, episodes[0].tokens, cfg)
+    grpo.check_tree(trainer.model, episodes[0].tokens, cfg)
     rng = random.Random(cfg.seed)
     for step in range(1, cfg.steps + 1):
         batch = rng.sample(episodes, min(cfg.prompts_per_step, len(episodes)))
         loss = update(trainer, batch, cfg, grpo.learning_rate(step, cfg))
         say(f"Step {step}/{cfg.steps}: loss {loss:.3f}")
         exits.check_alive(loss)
-    save_model(trainer.model, chat.tokenizer, chat.stop_tokens, Path(cfg.out))
+    save_model(trainer.model, Export(chat, cfg.model), Path(cfg.out))
     say(f"Done. The model is in {cfg.out}.")
 
 

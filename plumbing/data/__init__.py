@@ -9,17 +9,16 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
 from plumbing.data import order
 from plumbing.data.identity import Identity, problem_key
 from plumbing.data.loading import ProblemSet, load_problems
 from plumbing.data.sources import python_rows, source_files
 from plumbing.messages import UserError, choices, say
-from plumbing.training.protocols import Groups, Problem, Settings, Task
-
-if TYPE_CHECKING:
-    from plumbing.training.chat import Chat
+from plumbing.training.chat import Chat
+from plumbing.training.protocols import Groups, Problem
+from plumbing.training.tasks import Task
 
 __all__ = ["Data", "Identity", "load_problems", "local_files", "problem_key", "python_rows"]
 
@@ -30,7 +29,7 @@ MAX_GROUPS = 50  # the values that a column of --eval-by may have
 class Data:
     """Made by `Data.read` for a new run, and by `Data.stored` from the problems that a run kept."""
 
-    def __init__(self, cfg: Settings, task: Task, chat: "Chat") -> None:
+    def __init__(self, cfg: Any, task: Task, chat: Chat) -> None:
         self._cfg, self._task, self._chat = cfg, task, chat
         self.train: list[Problem] = []
         self.eval_sets: dict[str, list[Problem]] = {}
@@ -40,7 +39,7 @@ class Data:
         self._limit = min(cfg.max_prompt_tokens, cfg.max_model_len - 1)  # of a first prompt
 
     @classmethod
-    def read(cls, cfg: Settings, task: Task, chat: "Chat") -> Self:
+    def read(cls, cfg: Any, task: Task, chat: Chat) -> Self:
         data = cls(cfg, task, chat)
         found = data._load(cfg.data, for_eval=False)
         problems, dropped = found.problems, data.dropped[found.name]
@@ -70,9 +69,9 @@ class Data:
     @classmethod
     def stored(
         cls,
-        cfg: Settings,
+        cfg: Any,
         task: Task,
-        chat: "Chat",
+        chat: Chat,
         train: list[Problem],
         eval_sets: dict[str, list[Problem]],
         dropped: Mapping[str, Mapping[str, int]],
@@ -216,7 +215,7 @@ class Data:
         return [self.train[number] for number in drawn]
 
 
-def local_files(cfg: Settings) -> list[Path]:
+def local_files(cfg: Any) -> list[Path]:
     """The files on this disk that a run's problems come from."""
     files = source_files(cfg.data, for_eval=False)
     for source in (*cfg.eval_data, *cfg.decontaminate):
@@ -224,7 +223,7 @@ def local_files(cfg: Settings) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def fitting(problems: Sequence[Problem], task: Task, chat: "Chat", limit: int) -> list[Problem]:
+def fitting(problems: Sequence[Problem], task: Task, chat: Chat, limit: int) -> list[Problem]:
     """The problems whose first prompt has at most `limit` tokens."""
     template: dict[int, int] = {}  # the tokens that it adds, by the number of messages
 

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from plumbing.data import layouts
 from plumbing.data.layouts import ID_COLUMN, one_spaced
 from plumbing.messages import UserError
-from plumbing.training.protocols import Problem, Task
+from plumbing.training.protocols import Problem
+from plumbing.training.tasks import Task
 
 T = TypeVar("T")
 _layout = cache(layouts.load)

@@ -1,7 +1,5 @@
-"""What eval.py does besides sampling. docs/evaluation.md is the manual.
+"""What eval.py does to score a model or a run, besides sampling. docs/evaluation.md is the manual.
 
-To score:    options -> subject (candidates) -> exams (columns, published) -> protocol
-             -> results -> scores -> summary
-To compare:  arms -> comparison
-Both use intervals, tables and folder. episodes writes the page of a run's episodes.
+options -> subject (candidates) -> exams (columns, published) -> protocol -> results -> scores
+-> summary
 """

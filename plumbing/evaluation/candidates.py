@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from plumbing.messages import UserError
 from plumbing.preflight import memory
-from plumbing.storage.format import METRICS, checkpoints
 from plumbing.training import models, process
-from plumbing.training.protocols import AnyConfig
+from plumbing.training.format import METRICS, checkpoints
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def of_run(run: Path, start_model: str) -> list[Candidate]:
     return found
 
 
-def with_room_to_swap(cfg: AnyConfig) -> AnyConfig:
+def with_room_to_swap(cfg: Any) -> Any:
     """New weights are on the GPU while vLLM wakes, so its cache must leave room for a copy."""
     needs = memory.estimate(cfg, process.has_gpu(), training=False)
     left = needs.card - needs.weights / memory.FILLED

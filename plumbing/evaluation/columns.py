@@ -1,29 +1,17 @@
 """Choose and group problems by their columns, for --where and --by."""
 
-import json
 import operator
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import pandas as pd
 
 from plumbing.messages import UserError, choices
+from plumbing.reports.cells import as_number, as_text
 from plumbing.training.protocols import Problem
 
 CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(<=|>=|!=|==|=|<|>)\s*(.*?)\s*", re.DOTALL)
 ORDERS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-
-
-def as_text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    return json.dumps(value, default=repr, skipkeys=True, ensure_ascii=False)
-
-
-def as_number(text: Any) -> Any:
-    """One value or a column of them, with NaN for what is no number."""
-    return pd.to_numeric(text, errors="coerce")
 
 
 def names(problems: Sequence[Problem]) -> set[str]:

@@ -4,14 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from plumbing.data import Data, Identity, fitting, load_problems
 from plumbing.evaluation import columns, published
 from plumbing.evaluation.options import SHARED, Options
 from plumbing.messages import UserError, flag
 from plumbing.training.chat import Chat
-from plumbing.training.protocols import Problem, Settings
-from plumbing.training.tasks import Task, eval_samples
+from plumbing.training.protocols import Problem
+from plumbing.training.tasks import Task
 
 DEPARTURES = {"limit", "where", *SHARED} - {"seed", "dtype", "gpu_gib"}  # from a published protocol
 
@@ -38,7 +39,7 @@ class Examination:
     """
 
     def __init__(
-        self, options: Options, cfg: Settings, task: Task, chat: Chat, data: Data | None
+        self, options: Options, cfg: Any, task: Task, chat: Chat, data: Data | None
     ) -> None:
         self._options, self._cfg, self._task, self._chat = options, cfg, task, chat
         self._data = data
@@ -87,7 +88,7 @@ class Examination:
 
     def _sampled(self) -> list[Exam]:
         options, cfg = self._options, self._cfg
-        samples = options.samples or eval_samples(cfg, self._task)
+        samples = options.samples or self._task.eval_samples(cfg.eval_samples, cfg.group_size)
         if not all(1 <= k <= samples for k in options.pass_at):
             raise UserError(f"Each --pass-at must be from 1 to --samples, which is {samples}.")
         exams = []

@@ -2,19 +2,18 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import tyro
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from plumbing.evaluation import published
 from plumbing.messages import UserError, flag
-from plumbing.training import models, ranks, settings
-from plumbing.training.protocols import AnyConfig
+from plumbing.preflight import model_types, settings
+from plumbing.training import models, ranks
 from plumbing.training.tasks import BUILT_IN, task_path
 
 SHARED = "task_args stop max_tokens max_turns max_model_len thinking seed dtype gpu_gib".split()
-POSITIVE = "samples max_tokens max_turns max_model_len gpu_gib".split()
-NOT_NEGATIVE = "temperature limit seed".split()
 
 
 @dataclass
@@ -31,24 +30,24 @@ class Options:
     episodes: str = ""  # write episodes.html in this run, from its log; loads no model
     out: str = ""  # the folder for the results; by default under evals/, or inside the run
 
-    samples: int | None = None  # the episodes of each problem; by default as with --eval-samples
-    temperature: float | None = None  # 0 is greedy
-    top_p: float = 1.0  # sample from the likeliest tokens that add up to this probability
+    samples: PositiveInt | None = None  # episodes of a problem; by default --eval-samples
+    temperature: NonNegativeFloat | None = None  # 0 is greedy
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0  # sample from the likeliest share of tokens
     greedy: bool = False  # also score one greedy episode of each problem
     pass_at: tuple[int, ...] = ()  # report the chance that k tries include a right one, for each k
     where: tuple[str, ...] = ()  # keep problems by their columns: level=4,5 or 'level>=3'
-    limit: int = 0  # then keep only this many first problems of each set; 0 is all
+    limit: NonNegativeInt = 0  # then keep only this many first problems of each set; 0 is all
     by: tuple[str, ...] = ()  # also report each combination of these columns' values
 
     task_args: tuple[str, ...] | None = None  # key=value pairs, which the task finds in a problem
     stop: tuple[str, ...] | None = None  # a reply also ends at one of these, and keeps it
-    max_turns: int | None = None  # the most replies in an episode
-    max_tokens: int | None = None  # the most tokens in a reply
-    max_model_len: int | None = None  # the most tokens in an episode, prompts included
+    max_turns: PositiveInt | None = None  # the most replies in an episode
+    max_tokens: PositiveInt | None = None  # the most tokens in a reply
+    max_model_len: PositiveInt | None = None  # the most tokens in an episode, prompts included
     thinking: tyro.conf.DisallowNone[bool | None] = None  # let Qwen3 think before it replies
-    seed: int | None = None  # decides the sampling
+    seed: NonNegativeInt | None = None  # decides the sampling
     dtype: Literal["auto", "bfloat16", "float32"] | None = None  # auto is bfloat16 on a GPU
-    gpu_gib: float | None = None  # the GPU memory to plan for
+    gpu_gib: PositiveFloat | None = None  # the GPU memory to plan for
 
     metrics: tuple[str, ...] = ()  # with --compare: more keys of metrics.jsonl to draw
     labels: tuple[str, ...] = ()  # with --compare: a name for each arm, in the order of the runs
@@ -73,16 +72,14 @@ def check(options: Options) -> None:
         clash = [flag(name) for name in flags if name in names]
         if mode in flags and clash:
             raise UserError(f"{flag(mode)} does not take {' or '.join(clash)}. Leave that out.")
-    settings.check_ranges(flags, POSITIVE, NOT_NEGATIVE)
-    if not 0 < options.top_p <= 1:
-        raise UserError(f"--top-p must be above 0 and at most 1, and is {options.top_p}.")
+    settings.check_ranges(options)
     if flags.get("max_tokens", 0) > flags.get("max_model_len", math.inf):
         raise UserError("--max-tokens is more than --max-model-len, which counts the prompt too.")
     if ranks.count() > 1:
         raise UserError("eval.py uses one GPU. Start it with python, not torchrun.")
 
 
-def recipe_settings(config_class: type[AnyConfig], options: Options) -> AnyConfig:
+def recipe_settings(config_class: type, options: Options) -> Any:
     """The settings of the --recipe, or else of the table's or the task's, with any --model."""
     name = options.task
     if options.table:
@@ -103,14 +100,14 @@ def recipe_settings(config_class: type[AnyConfig], options: Options) -> AnyConfi
     return cfg
 
 
-def within_context(cfg: AnyConfig) -> AnyConfig:
+def within_context(cfg: Any) -> Any:
     """A recipe's context may be more than another model reads."""
     config = models.model_config(cfg.model).get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or cfg.max_model_len
     return replace(cfg, max_model_len=min(cfg.max_model_len, limit))
 
 
-def with_flags(base: AnyConfig, options: Options) -> AnyConfig:
+def with_flags(base: Any, options: Options) -> Any:
     """The settings to sample with, from those of a recipe or a run."""
     cfg = base
     if options.table:
@@ -129,7 +126,7 @@ def with_flags(base: AnyConfig, options: Options) -> AnyConfig:
         cfg = replace(cfg, temperature=cfg.eval_temperature)
 
     if options.max_model_len:
-        models.check_context(cfg.model, cfg.max_model_len)
+        model_types.check_context(cfg.model, cfg.max_model_len)
     elif options.table or cfg.max_tokens > base.max_tokens:  # replies need room in the context
         needed = cfg.max_prompt_tokens + cfg.max_tokens * cfg.max_turns
         cfg = replace(cfg, max_model_len=max(cfg.max_model_len, needed))

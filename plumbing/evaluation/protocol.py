@@ -7,9 +7,9 @@ from typing import Any
 from plumbing.data.identity import digest, spelled
 from plumbing.evaluation.candidates import Candidate
 from plumbing.evaluation.exams import Exam
+from plumbing.preflight import effects
 from plumbing.storage import source
-from plumbing.training import files, models, process, settings
-from plumbing.training.protocols import Settings
+from plumbing.training import files, models, process
 
 SETTINGS = "task task_args stop max_turns max_model_len thinking seed dtype fp32_head".split()
 SAMPLING = "samples temperature top_p max_tokens must_finish".split()
@@ -31,13 +31,13 @@ def _model(name: str) -> list[str]:
 
 
 def describe(
-    cfg: Settings,
+    cfg: Any,
     chat_template: object,
     code: source.Sources,
     candidates: Sequence[Candidate],
     exams: Sequence[Exam],
 ) -> dict[str, Any]:
-    added_by_a_fork = sorted(vars(cfg).keys() - settings.OURS)
+    added_by_a_fork = sorted(vars(cfg).keys() - effects.STOCK.keys())
     protocol = {name: getattr(cfg, name) for name in [*SETTINGS, *added_by_a_fork]}
     protocol["chat template"] = digest(spelled(chat_template))
     protocol["code"] = source.digest(code)

@@ -9,11 +9,11 @@ from typing import Any
 
 from plumbing.data import problem_key
 from plumbing.evaluation.candidates import Candidate
-from plumbing.evaluation.columns import as_text
 from plumbing.evaluation.exams import Exam
 from plumbing.evaluation.options import Options
 from plumbing.evaluation.scores import Scores, tally
 from plumbing.messages import UserError
+from plumbing.reports.cells import as_text
 from plumbing.training import files
 from plumbing.training.accuracy import accuracy_part, is_solved
 from plumbing.training.protocols import Episode, Groups, Problem

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,8 +13,9 @@ from plumbing.evaluation import candidates
 from plumbing.evaluation.candidates import Candidate
 from plumbing.evaluation.options import Options, recipe_settings, with_flags, within_context
 from plumbing.messages import UserError
+from plumbing.preflight import settings
 from plumbing.storage.stored import StoredRun
-from plumbing.training import models, settings
+from plumbing.training import models
 from plumbing.training.chat import Chat
 from plumbing.training.modules import load_file
 from plumbing.training.tasks import Task
@@ -38,17 +39,21 @@ def file_of(module: ModuleType) -> Path:
     return Path(module.__file__).resolve()
 
 
+def _task(name: str, cfg: Any) -> Task:
+    return Task(name, cfg.task_args, cfg.max_turns, cfg.reward_timeout)
+
+
 def of_model(options: Options, trainer: ModuleType) -> Subject:
     base = recipe_settings(trainer.Config, options)
     found = candidates.of_model(base.model)
     base = within_context(base)
     cfg = with_flags(base, options)
-    task = Task(cfg)
+    task = _task(cfg.task, cfg)
     tokenizer = models.tokenizer(cfg.model)
     data = None
     if base.data and not options.data and not options.table:
         # The recipe's own settings decide what it holds out, whatever the flags are.
-        data = Data.read(base, Task(base), trainer.Chat(tokenizer, base.thinking))
+        data = Data.read(base, _task(base.task, base), trainer.Chat(tokenizer, base.thinking))
     return Subject(trainer, cfg, task, trainer.Chat(tokenizer, cfg.thinking), found, data)
 
 
@@ -95,10 +100,10 @@ def of_run(options: Options, stock: ModuleType, argv: Sequence[str]) -> Subject:
     base = settings.from_values(trainer.Config, run.config | {"model": start_model})
     found = candidates.of_run(run.path, start_model)
     cfg = with_flags(base, options)
-    task = Task(replace(cfg, task=str(task_file)))
+    task = _task(str(task_file), cfg)
     tokenizer = models.tokenizer(start_model)
     # "The same problem" goes by the prompts that training saw, whatever the flags are.
-    trained_task = Task(replace(base, task=str(task_file)))
+    trained_task = _task(str(task_file), base)
     data = run.data(base, trained_task, trainer.Chat(tokenizer, base.thinking), command=command)
 
     notes = []

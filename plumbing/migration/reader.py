@@ -80,8 +80,9 @@ def current_problem(problem: Problem) -> Problem:
 
 def write(folder: Path, data: Any, rates: list[float | None], layout: str | None) -> None:
     from plumbing.data import problem_key
-    from plumbing.storage.format import MIGRATED, PASS_RATES, PROBLEMS
-    from plumbing.storage.problems import pack
+    from plumbing.data.packing import pack
+    from plumbing.migration.records import MIGRATED
+    from plumbing.training.format import PASS_RATES, PROBLEMS
 
     train = list(map(current_problem, data.train))
     eval_sets = {name: list(map(current_problem, some)) for name, some in data.eval_sets.items()}

@@ -15,10 +15,10 @@ from filelock import FileLock
 
 from plumbing.data import local_files
 from plumbing.messages import UserError, say, shorten
-from plumbing.migration.records import current_config, findings
-from plumbing.storage.format import MIGRATED, PASS_RATES, PROBLEMS, checkpoint_path, checkpoints
-from plumbing.storage.source import ROOT
+from plumbing.migration.records import MIGRATED, current_config, findings
 from plumbing.training import exits, files, models
+from plumbing.training.format import PASS_RATES, PROBLEMS, checkpoint_path, checkpoints
+from plumbing.training.modules import ROOT
 from plumbing.training.tasks import BUILT_IN, task_path
 
 RELEASE = "dca1c2f2315af88f98a05d205fd11ce229e3d49f"  # it reads the problems of 69026fc too
@@ -129,7 +129,7 @@ def _failure(run: Path, config: dict[str, Any], cause: str) -> str:
 
 
 def _record(run: Path, config: dict[str, Any], task_file: Path) -> dict[str, Any]:
-    """What format 2 records of a run's model, code and data, as far as we can now tell."""
+    """What today's format records of a run's model, code and data, as far as we can now tell."""
     named = {config["task"]: task_file}
     for source in (config["data"], *config["eval_data"]):
         file = Path(source.rpartition("=")[2])

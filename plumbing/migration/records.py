@@ -1,23 +1,22 @@
-"""What a run of format 1 recorded, in today's form. This needs no problems, and writes nothing."""
+"""What an earlier release recorded, in today's form. This needs no problems, and writes nothing."""
 
 import json
 import os
 import re
 import shlex
+import sys
+from copy import copy
 from pathlib import Path
 from typing import Any
 
-from plumbing.storage.format import (
-    EPISODES,
-    METRICS,
-    MIGRATED,
-    PASS_RATES,
-    checkpoints,
-    read_config,
-)
+from plumbing.messages import UserError
 from plumbing.training import files
+from plumbing.training.format import EPISODES, METRICS, PASS_RATES, checkpoints
+from plumbing.training.tasks import BUILT_IN
 
 Row = dict[str, Any]
+
+MIGRATED = "migrated"  # the folder that rebuild.py adds to a run
 
 # How a run behaved without each of these. It was newer than the run, or a fork had deleted it.
 WITHOUT: dict[str, Any] = {
@@ -56,7 +55,18 @@ WITHOUT: dict[str, Any] = {
 # ---- config.json ----
 
 
+def is_format_1(config: dict[str, Any]) -> bool:
+    return config["format_version"] == 1
+
+
+def _began_in_format_1(run: Path, config: dict[str, Any]) -> bool:
+    """Then its logs and its checkpoint may still be in that one."""
+    return is_format_1(config) or (run / MIGRATED).exists()
+
+
 def current_config(config: dict[str, Any], run: Path) -> dict[str, Any]:
+    if not is_format_1(config):
+        return config
     blank: dict[str, Any] = {"changes": [], "defaults": {}, "code": {}, "data_files": {}}
     current: dict[str, Any] = WITHOUT | blank | {"commit": None} | config
     current.pop("problems", None)  # their fingerprint
@@ -105,20 +115,21 @@ def _cached_version(run: Path, model: str) -> dict[str, dict[str, str]]:
 WITH_SAVED_CODE = "give this command to eval.py in a checkout of the commit dca1c2f."
 
 
-def put_back(run: Path, copy: str, name: str) -> str:
+def put_back(run: Path, saved: str, name: str) -> str:
     """The command for a file that is gone."""
-    return shlex.join(["cp", str(run / "source" / copy), name])
+    return shlex.join(["cp", str(run / "source" / saved), name])
 
 
 # ---- The logs ----
 # A resume appends today's rows to the same files, and these functions leave those as they are.
 
 
-def current_log(rows: list[Row], name: str, run: Path) -> list[Row]:
+def current_log(rows: list[Row], name: str, run: Path, config: dict[str, Any]) -> list[Row]:
+    if not _began_in_format_1(run, config):
+        return rows
     if name == EPISODES:
         return [row if "turns" in row else row | {"turns": _turns(row)} for row in rows]
     if name == METRICS:
-        config = read_config(run)
         return [_metrics(row, _kl_coef(config, row.get("step", 0))) for row in rows]
     if name == PASS_RATES and (run / MIGRATED / name).exists():
         under_new_keys = (run / MIGRATED / name).read_bytes().splitlines()
@@ -167,6 +178,21 @@ def _escaped(key: str) -> str:
 # ---- A checkpoint ----
 
 
-def current_state(state: dict[str, Any], step: int, code: str) -> dict[str, Any]:
-    """69026fc had no queue, and drew once a step. dca1c2f kept its queue through any edit."""
-    return {"queue": {"groups": [], "draws": step}, "code": code} | state
+def current_state(
+    saved: dict[str, Any], state: Any, step: int, run: Path, config: dict[str, Any]
+) -> dict[str, Any]:
+    """The fields of a TrainState like `state`, from a checkpoint that has only a queue."""
+    if "queue" not in saved and not _began_in_format_1(run, config):
+        raise UserError(f"{checkpoints(run)[step]} is damaged: its TrainState is gone.")
+    values = saved.get("queue", {"groups": [], "draws": step})  # 69026fc drew once a step
+    episode = sys.modules[type(state).__module__].Episode
+    queue = copy(state.queue)
+    vars(queue).update(values)
+    queue.groups = [[episode(**fields) for fields in group] for group in values["groups"]]
+    return {"queue": queue}
+
+
+def own_edits(edited: list[str], trainer: str) -> list[str]:
+    """Upgrading changed our files, and any fork. That is no reason to drop the queue."""
+    upgraded = ["plumbing/", "nano_grpo.py", trainer, *(f"{name}_task.py" for name in BUILT_IN)]
+    return [name for name in edited if name not in upgraded]

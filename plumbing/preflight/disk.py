@@ -11,17 +11,16 @@ from plumbing.messages import UserError
 from plumbing.preflight import memory
 from plumbing.preflight.memory import GIB
 from plumbing.training import models, process
-from plumbing.training.protocols import Settings
 
 
-def checkpoints_left(cfg: Settings, step: int) -> int:
+def checkpoints_left(cfg: Any, step: int) -> int:
     if step >= cfg.steps:
         return 0
     every = cfg.save_every or cfg.steps
     return math.ceil(cfg.steps / every) - step // every
 
 
-def checkpoint_bytes(cfg: Settings, step: int, on_gpu: bool) -> float:
+def checkpoint_bytes(cfg: Any, step: int, on_gpu: bool) -> float:
     """The most that the checkpoints after `step` add to the disk."""
     needs, count = memory.estimate(cfg, on_gpu), checkpoints_left(cfg, step)
     # The old resume state is deleted only when the new one is whole. A resume has one already.
@@ -29,7 +28,7 @@ def checkpoint_bytes(cfg: Settings, step: int, on_gpu: bool) -> float:
     return count * needs.weights + states * needs.resume_state
 
 
-def check(cfg: Settings, step: int, problem_bytes: int) -> None:
+def check(cfg: Any, step: int, problem_bytes: int) -> None:
     """Is there room for the model's download, the problems, and the checkpoints after `step`?"""
     from huggingface_hub.constants import HF_HUB_CACHE
 
@@ -56,29 +55,13 @@ def check(cfg: Settings, step: int, problem_bytes: int) -> None:
         room -= download
     saves = checkpoint_bytes(cfg, step, process.has_gpu())
     if saves > room:
+        fewest = checkpoint_bytes(replace(cfg, save_every=0), step, process.has_gpu())
         raise UserError(
             f"This run needs {saves / GIB:.1f} GiB for checkpoints, and {out} has room for "
             f"{max(room, 0) / GIB:.1f}. Free some space, or choose another --out. "
-            + _what_would_fit(cfg, step, room)
+            f"With --save-every 0 it needs {fewest / GIB:.1f}, and a new run with --lora-rank 32 "
+            "--lr 1e-5 needs little more than a copy of the model for each checkpoint."
         )
-
-
-def _what_would_fit(cfg: Any, step: int, room: float) -> str:
-    """The mildest change whose checkpoints fit in `room`."""
-    changes = {}
-    if cfg.save_every:
-        for every in range(2 * cfg.save_every, cfg.steps, cfg.save_every):
-            changes[f"--save-every {every}"] = replace(cfg, save_every=every)
-        changes["--save-every 0"] = replace(cfg, save_every=0)
-    if not step and not cfg.lora_rank:
-        lora = "--lora-rank 32 --lr 1e-5"
-        changes[lora] = replace(cfg, lora_rank=32)
-        changes[f"{lora} --save-every 0"] = replace(cfg, lora_rank=32, save_every=0)
-    for flags, changed in changes.items():
-        saves = checkpoint_bytes(changed, step, process.has_gpu())
-        if saves <= room:
-            return f"It would fit with {flags}, which needs {saves / GIB:.1f}."
-    return "Saving less often would not be enough."
 
 
 def _size(folder: Path, pattern: str) -> int:

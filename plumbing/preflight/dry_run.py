@@ -1,18 +1,20 @@
 """What --dry-run prints."""
 
 from dataclasses import asdict
+from typing import Any
 
+from plumbing.data import Data
 from plumbing.messages import say, shorten
 from plumbing.preflight import disk, memory
 from plumbing.preflight.memory import GIB
 from plumbing.training import process, ranks
-from plumbing.training.protocols import Settings
+from plumbing.training.chat import Chat
 
 
-def verdict(cfg: Settings, needs: memory.Estimate) -> str:
+def verdict(cfg: Any, needs: memory.Estimate) -> str:
     card = f"a card of {needs.card / GIB:.0f} GiB"
     if not needs.fits:
-        return f"That does NOT fit {card}. {memory.advice(cfg)}"
+        return f"That does NOT fit {card}. {memory.ADVICE}"
     held = int(needs.cache / needs.cached_token / cfg.max_model_len)
     wanted = memory.sampled_per_rank(cfg)
     if held >= wanted:
@@ -23,12 +25,12 @@ def verdict(cfg: Settings, needs: memory.Estimate) -> str:
     )
 
 
-def describe(cfg: Settings, prompt: str, problem: object, problem_bytes: int) -> None:
+def describe(cfg: Any, chat: Chat, data: Data, problem_bytes: int) -> None:
+    prompt, problem = chat.tokenizer.decode(data.example), data.train[0]
     say("\nSettings:")
     for name, value in asdict(cfg).items():
         say(f"  {name:24}{value!r}")
-    if problem:
-        say(f"\nThe first problem:\n  {shorten(repr(problem), 600)}")
+    say(f"\nThe first problem:\n  {shorten(repr(problem), 600)}")
     say("\nThe first prompt:\n  | " + prompt.replace("\n", "\n  | "))
 
     needs = memory.estimate(cfg, on_gpu=True)

@@ -1,9 +1,8 @@
 """Estimate a run's GPU memory from the model's config alone. docs/memory.md says how."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from itertools import combinations
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ import torch
 from plumbing.messages import UserError, say
 from plumbing.preflight import model_types
 from plumbing.training import models, process, ranks
-from plumbing.training.protocols import Settings
+from plumbing.training.tree import head_chunk, tree_serves
 
 GIB = 2**30
 H100 = 79.2 * GIB
@@ -19,26 +18,18 @@ CONTEXT = 2.5 * GIB  # CUDA's context, and vLLM's graphs and activations
 FRAGMENTATION = 1.05  # what torch's allocator holds, for each byte of tensors in training
 FULL_BATCH = 512  # episodes at once, when a whole set is played
 FILLED = 0.9  # the share of the card that sampling may take
-
-# The gradient elements that ZeRO exchanges at once. On a CPU, a small bucket stays in the cache.
-BUCKET = {"cuda": 200_000_000, "cpu": 2_000_000}
-
-
-def head_chunk(on_gpu: bool) -> int:
-    """The tokens whose logits exist at once."""
-    return 1024 if on_gpu else 256
+ADVICE = (
+    "These lower it, the mildest first: --gradient-checkpointing, fewer --micro-batch-tokens, "
+    "--kl-coef 0, --lora-rank 32 --lr 1e-5, a lower --max-model-len and a smaller --model."
+)
 
 
-def dtype_name(cfg: Settings, on_gpu: bool) -> str:
-    return cfg.dtype.replace("auto", "bfloat16" if on_gpu else "float32")
-
-
-def sampled_per_rank(cfg: Settings) -> int:
+def sampled_per_rank(cfg: Any) -> int:
     """The episodes that a rank samples at once for training."""
     return math.ceil(cfg.steps_per_sample * cfg.prompts_per_step / ranks.count()) * cfg.group_size
 
 
-def episodes_per_rank(cfg: Settings) -> int:
+def episodes_per_rank(cfg: Any) -> int:
     """vLLM's batch: the most episodes that training, evaluation or the curriculum asks for."""
     whole_set: float = 0
     if cfg.curriculum == "measure":
@@ -99,10 +90,10 @@ def shape_of(model: str) -> Shape:
     )
 
 
-def backward_bytes(cfg: Settings, shape: Shape, size: int) -> float:
+def backward_bytes(cfg: Any, shape: Shape, size: int) -> float:
     """What a full micro-batch takes at the peak of its backward pass, with numbers of `size`."""
     tokens = max(cfg.micro_batch_tokens, cfg.max_model_len)
-    uses_tree = cfg.prefix_tree and model_types.tree_serves(models.model_config(cfg.model))
+    uses_tree = cfg.prefix_tree and tree_serves(models.model_config(cfg.model))
 
     # What one layer keeps of one token. A norm works in float32, and keeps more if it is trained.
     layer = size * (4 * shape.inner + 2 * shape.hidden + 2 * shape.queries)
@@ -119,7 +110,7 @@ def backward_bytes(cfg: Settings, shape: Shape, size: int) -> float:
     head_copies = int(cfg.fp32_head) + int(not cfg.lora_rank)  # in float32, and its gradient
     head += head_copies * head_size * shape.vocabulary * shape.hidden
     one_layer = 1.5 * layer * tokens
-    return shape.layers * kept * tokens + max(head, one_layer) + size * BUCKET["cuda"]
+    return shape.layers * kept * tokens + max(head, one_layer) + size * process.BUCKET["cuda"]
 
 
 @dataclass(frozen=True)
@@ -143,17 +134,17 @@ class Estimate:
         return max(self.sampling, self.training) <= self.card
 
 
-def card_bytes(cfg: Settings) -> float:
+def card_bytes(cfg: Any) -> float:
     limits = [cfg.gpu_gib * GIB] if cfg.gpu_gib else []
     if process.has_gpu():
         limits.append(torch.cuda.get_device_properties(None).total_memory)
     return min(limits, default=H100)
 
 
-def estimate(cfg: Settings, on_gpu: bool, training: bool = True) -> Estimate:
-    models.check_context(cfg.model, cfg.max_model_len)
+def estimate(cfg: Any, on_gpu: bool, training: bool = True) -> Estimate:
+    model_types.check_context(cfg.model, cfg.max_model_len)
     card, shape = card_bytes(cfg), shape_of(cfg.model)
-    size = 2 if dtype_name(cfg, on_gpu) == "bfloat16" else 4
+    size = 2 if process.dtype_name(cfg.dtype, on_gpu) == "bfloat16" else 4
     weights = size * shape.parameters
 
     # A trained parameter has a float32 copy and Adam's two moments, which the ranks divide.
@@ -172,34 +163,16 @@ def estimate(cfg: Settings, on_gpu: bool, training: bool = True) -> Estimate:
     return Estimate(card, trainer, weights, cache, cached_token, peak, 12 * trained)
 
 
-def advice(cfg: Any, training: bool = True) -> str:
-    """The fewest changes with which a run would fit its card."""
-    savings: dict[str, dict[str, Any]] = {  # the mildest first
-        "--gradient-checkpointing": {"gradient_checkpointing": True},
-        f"--micro-batch-tokens {cfg.max_model_len}": {"micro_batch_tokens": cfg.max_model_len},
-        "--dtype bfloat16": {"dtype": "bfloat16"},
-        "--kl-coef 0": {"kl_coef": 0.0},
-        "--lora-rank 32 --lr 1e-5": {"lora_rank": 32},
-    }
-    for count in range(1, len(savings) + 1 if training else 0):
-        for flags in combinations(savings, count):
-            changed = cfg
-            for flag in flags:
-                changed = replace(changed, **savings[flag])
-            if estimate(changed, on_gpu=True).fits:
-                return f"It would fit with {' '.join(flags)}."
-    return "Use a smaller --model, a lower --max-model-len or a larger card."
-
-
-def cache_bytes(cfg: Settings, on_gpu: bool, training: bool) -> int:
-    """Room for every episode at its longest, or what is left. With less, some wait their turn."""
+def vllm_limits(cfg: Any, device: torch.device, training: bool = True) -> dict[str, int]:
+    """vLLM's batch and cache: room for every episode at its longest, or else what is left."""
+    on_gpu = device.type == "cuda"
     needs = estimate(cfg, on_gpu, training)
     if on_gpu and needs.sampling > needs.card:
         raise UserError(
             f"{cfg.model} needs at least {needs.sampling / GIB:.0f} GiB with these settings, and "
-            f"the GPU has {needs.card / GIB:.0f}. {advice(cfg, training)}"
+            f"the GPU has {needs.card / GIB:.0f}. {ADVICE}"
         )
     if on_gpu and training and not needs.fits:
         too_much = f"{needs.training / GIB:.0f} GiB, more than the GPU has"
-        say(f"Warning: training may need {too_much}. {advice(cfg)}")
-    return int(needs.cache)
+        say(f"Warning: training may need {too_much}. {ADVICE}")
+    return {"max_num_seqs": episodes_per_rank(cfg), "kv_cache_memory_bytes": int(needs.cache)}

@@ -7,33 +7,23 @@ from typing import Any
 
 from plumbing.data import local_files
 from plumbing.messages import UserError, flag, say
-from plumbing.storage.format import METRICS, NOT_SETTINGS, checkpoint_path, checkpoints, read_log
-from plumbing.storage.stored import StoredRun
+from plumbing.preflight.effects import Effect, effect_of
+from plumbing.storage import record
+from plumbing.storage.stored import NOT_SETTINGS, StoredRun, read_log
 from plumbing.training import files, models, ranks
-from plumbing.training.protocols import Settings
+from plumbing.training.format import checkpoint_path, checkpoints
 from plumbing.training.tasks import BUILT_IN
-
-# The checkpoint, or the order of the problems, depends on these. Others may change on a resume.
-FIXED = (
-    "task model data decontaminate curriculum seed prompts_per_step holdout "
-    "betas adam_eps weight_decay lora_rank lora_alpha dtype"
-).split()
-# These have no say in how an episode is sampled or judged. Any other may, a fork's too.
-HARMLESS = (
-    "steps save_every log_groups wandb reward_timeout gpu_gib micro_batch_tokens prefix_tree "
-    "gradient_checkpointing eval_data eval_limit eval_by eval_every eval_temperature eval_samples"
-).split()
 
 
 class Resume:
     """Making one raises if `cfg` cannot continue the run in its --out."""
 
-    def __init__(self, cfg: Settings, trainer: Path, defaults: dict[str, Any]) -> None:
+    def __init__(self, cfg: Any, trainer: Path) -> None:
         self.stored = StoredRun(Path(cfg.out))
         self._cfg, self._saved, path = cfg, self.stored.config, self.stored.path
         self.step = max(checkpoints(path), default=0)
         self.changed: dict[str, str] = {}  # the settings that this resume changes, in words
-        self.history = self._find_changes(defaults)  # and those of earlier ones, for config.json
+        self.history = self._find_changes()  # and those of earlier ones, for config.json
 
         if self._saved["trainer"] != trainer.name:
             raise UserError(
@@ -59,7 +49,10 @@ class Resume:
     @property
     def rules_changed(self) -> list[str]:
         """The changes under which an episode might be sampled or judged differently."""
-        return [change for name, change in self.changed.items() if name not in HARMLESS]
+        return self._changes_to(Effect.EPISODES)
+
+    def _changes_to(self, effect: Effect) -> list[str]:
+        return [change for name, change in self.changed.items() if effect_of(name) >= effect]
 
     @property
     def reads_eval_sets(self) -> bool:
@@ -67,12 +60,12 @@ class Resume:
         stored = self._saved["eval_data"], self._saved["eval_limit"]
         return stored != (list(self._cfg.eval_data), self._cfg.eval_limit)
 
-    def _find_changes(self, defaults: dict[str, Any]) -> list[dict[str, Any]]:
+    def _find_changes(self) -> list[dict[str, Any]]:
         # A change at this very step trained nothing that was kept, so it is taken back.
         earlier = self._saved["changes"]
         undone = {c["name"]: c["old"] for c in earlier if c["step"] == self.step}
         history = [change for change in earlier if change["step"] < self.step]
-        then = defaults | self._saved | undone
+        then = record.defaults(self._cfg) | self._saved | undone
         for name, new in json.loads(json.dumps(asdict(self._cfg), default=str)).items():
             old = then.get(name, new)
             if old != new and not self._is_only_renamed(name):
@@ -97,7 +90,7 @@ class Resume:
 
     def _start_afresh(self) -> None:
         path = self.stored.path
-        has_trained = any(row["step"] for row in read_log(path, METRICS))
+        has_trained = any(row["step"] for row in read_log(path))
         if has_trained and self.rules_changed:
             raise UserError(
                 f"{path} holds the logs of another experiment, with no checkpoint to resume: "
@@ -113,7 +106,7 @@ class Resume:
         for name, value in saved.items():
             if name not in NOT_SETTINGS and not hasattr(cfg, name):
                 return f"it had {flag(name)} {value}, and this trainer has no such setting"
-        fixed = [self.changed[name] for name in FIXED if name in self.changed]
+        fixed = self._changes_to(Effect.CHECKPOINT)
         if fixed:
             return "; ".join(fixed)
         if saved["ranks"] != ranks.count():

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from plumbing.evaluation.columns import as_number, as_text
 from plumbing.messages import UserError, shorten
-from plumbing.storage.format import METRICS, NOT_SETTINGS, PROBLEMS, read_config, read_log
+from plumbing.preflight.effects import Effect, effect_of
+from plumbing.reports.cells import as_number, as_text
+from plumbing.storage.stored import NOT_SETTINGS, read_config, read_log
 from plumbing.training import files
+from plumbing.training.format import METRICS, PROBLEMS
 
-# Besides the seed, these change where a run is kept and how it is watched, not what it learns.
-IGNORED = {"seed", "out", "resume", "recipe", "gpu_gib", "reward_timeout", *NOT_SETTINGS}
-IGNORED |= {"wandb", "dry_run", "save_every", "eval_every", "eval_by", "log_groups"}
 NOT_TRAINING_CODE = ("until-step-", "eval.py", "plumbing/evaluation/", "plumbing/reports/")
 
 
@@ -43,7 +42,10 @@ Arm = Sequence[Run]
 
 
 def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {name: value for name, value in config.items() if name not in IGNORED}
+    settings = {}
+    for name, value in config.items():
+        if name not in ("seed", *NOT_SETTINGS) and effect_of(name) > Effect.LOG:
+            settings[name] = value
     settings["trainer"] = config["trainer"]
     for change in reversed(config.get("changes", [])):
         name = change["name"]

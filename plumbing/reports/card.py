@@ -2,16 +2,17 @@
 
 import json
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
 from plumbing.messages import printable
 from plumbing.reports.public import is_public, public_settings
-from plumbing.storage.format import read_config, read_log
-from plumbing.training import models
+from plumbing.storage import export
+from plumbing.storage.stored import read_config, read_log
+from plumbing.training import models, ranks
 from plumbing.training.chat import Chat
-from plumbing.training.protocols import Settings
+from plumbing.training.format import checkpoint_path
 from plumbing.training.tasks import Task
 
 USAGE = """from transformers import pipeline
@@ -20,8 +21,15 @@ prompt = {prompt!r}
 print(model(prompt, add_special_tokens=False, max_new_tokens={tokens})[0]["generated_text"])"""
 
 
-def text(cfg: Settings, task: Task, chat: Chat, sizes: Mapping[str, int], step: int) -> str:
-    """`sizes` are the numbers of problems in the evaluation sets."""
+def publish(cfg: Any, task: Task, chat: Chat, eval_sets: Mapping[str, Sized], step: int) -> None:
+    """Make that step's checkpoint the run's model/, with a card. Every rank must call this."""
+    if ranks.is_first():
+        run = Path(cfg.out)
+        export.publish(run, checkpoint_path(run, step), _text(cfg, task, chat, eval_sets, step))
+    ranks.gather(None)
+
+
+def _text(cfg: Any, task: Task, chat: Chat, eval_sets: Mapping[str, Sized], step: int) -> str:
     card = "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [grpo]\n"
     if models.is_local(cfg.model):
         base = f"a local `{models.model_config(cfg.model).model_type}` model"
@@ -30,9 +38,9 @@ def text(cfg: Settings, task: Task, chat: Chat, sizes: Mapping[str, int], step: 
         base = f"`{cfg.model}`, at commit `{models.describe(cfg.model)['commit']}`"
     card += f"---\n# Trained with nano-grpo\n\nThis is {base}, after step {step} of GRPO.\n"
 
-    prompt = _prompt(cfg, task, chat)
+    prompt, results = _prompt(cfg, task, chat), "\n".join(_results(Path(cfg.out), eval_sets))
     sections = {
-        "Results on problems that training never saw": "\n".join(_results(Path(cfg.out), sizes)),
+        "Results on problems that training never saw": results,
         "How to prompt it: keep the wording that it was trained on, in its chat template": prompt,
         "How to load it and run that prompt": USAGE.format(prompt=prompt, tokens=cfg.max_tokens),
         "Settings, less any that may be private": "\n".join(_settings(cfg)),
@@ -43,7 +51,7 @@ def text(cfg: Settings, task: Task, chat: Chat, sizes: Mapping[str, int], step: 
     return card
 
 
-def _prompt(cfg: Settings, task: Task, chat: Chat) -> str:
+def _prompt(cfg: Any, task: Task, chat: Chat) -> str:
     """For the made-up problem that a task may give as EXAMPLE, unless --task-args could show."""
     messages = [{"role": "user", "content": "YOUR PROMPT (the trained wording is left out here)"}]
     if task.example is not None and is_public("task_args", cfg.task_args):
@@ -51,15 +59,15 @@ def _prompt(cfg: Settings, task: Task, chat: Chat) -> str:
     return chat.tokenizer.decode(chat.encode(messages))
 
 
-def _results(run: Path, sizes: Mapping[str, int]) -> Iterator[str]:
+def _results(run: Path, eval_sets: Mapping[str, Sized]) -> Iterator[str]:
     """Each set's first and last evaluation, without --eval-by's, which name values in the data."""
     rows = read_log(run)
-    for number, (name, size) in enumerate(sizes.items(), 1):
+    for number, (name, problems) in enumerate(eval_sets.items(), 1):
         title = name if name == "holdout" or is_public("eval_data", name) else f"set {number}"
         scored = [row for row in rows if f"eval/{name}/reward" in row]
         for row in scored[:1] + scored[1:][-1:]:
             scores = ", ".join(_scores(row, f"eval/{name}/"))
-            yield f"{title}, {size:,} problems, at step {row['step']}: {scores}"
+            yield f"{title}, {len(problems):,} problems, at step {row['step']}: {scores}"
 
 
 def _scores(row: Mapping[str, Any], prefix: str) -> Iterator[str]:
@@ -69,7 +77,7 @@ def _scores(row: Mapping[str, Any], prefix: str) -> Iterator[str]:
             yield f"{part} {value:.3g}"
 
 
-def _settings(cfg: Settings) -> Iterator[str]:
+def _settings(cfg: Any) -> Iterator[str]:
     shown = public_settings(cfg)
     for name, value in shown.items():
         yield f"{name} = {value!r}"

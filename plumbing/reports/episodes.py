@@ -5,7 +5,7 @@ from pathlib import Path
 from jinja2 import Template
 
 from plumbing.messages import UserError, printable, say
-from plumbing.storage.format import read_config, read_log
+from plumbing.storage.stored import read_config, read_log
 from plumbing.training import files
 
 

@@ -4,10 +4,9 @@ from dataclasses import asdict
 from typing import Any, Literal, get_origin, get_type_hints
 
 from plumbing.data.sources import SOURCES
-from plumbing.training import models, settings
-from plumbing.training.protocols import Settings
-
-NOT_TRAINING = "out resume dry_run wandb log_groups save_every reward_timeout gpu_gib".split()
+from plumbing.preflight import settings
+from plumbing.preflight.effects import Effect, effect_of
+from plumbing.training import models
 
 
 def is_public(name: str, value: Any) -> bool:
@@ -25,11 +24,13 @@ def is_public(name: str, value: Any) -> bool:
     return False
 
 
-def public_settings(cfg: Settings) -> dict[str, Any]:
+def public_settings(cfg: Any) -> dict[str, Any]:
     types, shown = get_type_hints(type(cfg)), {}
     for name, value in asdict(cfg).items():
         is_a_choice = get_origin(types[name]) is Literal
         is_on_the_hub = name == "model" and not models.is_local(cfg.model)
-        if name not in NOT_TRAINING and (is_a_choice or is_on_the_hub or is_public(name, value)):
+        if effect_of(name) == Effect.NONE:
+            continue
+        if is_a_choice or is_on_the_hub or is_public(name, value):
             shown[name] = value
     return shown

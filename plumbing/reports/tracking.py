@@ -6,7 +6,6 @@ from typing import Any
 from plumbing.messages import UserError
 from plumbing.reports.public import public_settings
 from plumbing.training import files, process, ranks
-from plumbing.training.protocols import Settings
 
 
 def _settings(name: str) -> Any:
@@ -27,37 +26,51 @@ def _settings(name: str) -> Any:
     )
 
 
-def check(name: str) -> None:
-    """Before any weights load."""
+def tracker(cfg: Any) -> "Tracker | None":
+    """Call this before any weights load. Only the first rank gets one."""
+    project = cfg.wandb
+    if not project:
+        return None
     if not process.version("wandb"):
         raise UserError("--wandb needs Weights & Biases: run `pip install wandb`.")
     import wandb
 
     try:
-        _settings(name)
+        _settings(project)
     except (wandb.Error, ValueError) as error:
-        raise UserError(f"--wandb {name} is not a project's name: {error}.") from error
+        raise UserError(f"--wandb {project} is not a project's name: {error}.") from error
+    if not ranks.is_first():
+        return None
     try:
-        if ranks.is_first():
-            wandb.login()
+        wandb.login()
     except wandb.Error as error:
         remedy = "Run `wandb login`, or set WANDB_MODE=offline."
         raise UserError(f"Cannot log in to Weights & Biases ({error}). {remedy}") from error
+    return Tracker(project, Path(cfg.out), public_settings(cfg))
 
 
-def start(cfg: Settings, continues: bool) -> Any:
-    import wandb
+class Tracker:
+    def __init__(self, project: str, run: Path, settings: dict[str, Any]) -> None:
+        self._project, self._folder, self._config = project, run, settings
 
-    folder = Path(cfg.out)
-    kept_id = folder / "wandb/id"
-    run = wandb.init(
-        id=kept_id.read_text() if continues and kept_id.exists() else None,
-        resume="allow",
-        dir=folder,
-        name=folder.resolve().name,
-        config=public_settings(cfg),
-        settings=_settings(cfg.wandb),
-    )
-    files.write(kept_id, run.id.encode())
-    run.define_metric("*", step_metric="step")  # its own count cannot go back to a checkpoint
-    return run
+    def start(self, continues: bool) -> None:
+        import wandb
+
+        kept_id = self._folder / "wandb/id"
+        self._run = wandb.init(
+            id=kept_id.read_text() if continues and kept_id.exists() else None,
+            resume="allow",
+            dir=self._folder,
+            name=self._folder.resolve().name,
+            config=self._config,
+            settings=_settings(self._project),
+        )
+        files.write(kept_id, self._run.id.encode())
+        # Its own count of steps cannot go back to a checkpoint.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, row: dict[str, Any]) -> None:
+        self._run.log(row)
+
+    def finish(self, has_failed: bool) -> None:
+        self._run.finish(exit_code=int(has_failed))

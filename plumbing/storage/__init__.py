@@ -1,1 +1,1 @@
-"""A run's folder: its format, checkpoints, logs and model card. docs/runs.md describes it."""
+"""A run's folder outside its steps: what it records of itself, opening it again, and its model/."""

@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from plumbing.messages import say
-from plumbing.storage.format import checkpoints, place_to_set_aside
+from plumbing.storage import aside
 from plumbing.training import files
+from plumbing.training.format import checkpoints
 
 CARD = "README.md"
 
@@ -34,6 +35,7 @@ def publish(run: Path, checkpoint: Path, card: str) -> None:
         say(f"{shown} is yours, and stays as it is. This step's card is in {checkpoint}.")
     if not is_published:
         files.write(checkpoint / CARD, card.encode())
+    say(f"Done. The model is in {run / 'model'}, and its curves in curves.png beside it.")
 
 
 def _model_files(folder: Path) -> list[Path]:
@@ -49,7 +51,7 @@ def _create(folder: Path, checkpoint: Path) -> None:
 
 def _update(folder: Path, checkpoint: Path, all_checkpoints: list[Path]) -> None:
     """Only the weights differ from step to step. Any others that are there may be the user's."""
-    aside = place_to_set_aside(folder.parent) / folder.name
+    place = aside.new_place(folder.parent) / folder.name
     for file in _model_files(checkpoint):
         path = folder / file.name
         if path.exists() and (file.suffix != ".safetensors" or _is_in(path, [checkpoint])):
@@ -57,9 +59,9 @@ def _update(folder: Path, checkpoint: Path, all_checkpoints: list[Path]) -> None
         files.remove(files.draft(path))
         _link_or_copy(file, files.draft(path))
         if path.exists() and not _is_in(path, all_checkpoints):
-            aside.mkdir(parents=True, exist_ok=True)
-            path.rename(aside / path.name)
-            say(f"{path} was in no checkpoint, so it has moved to {aside}.")
+            place.mkdir(parents=True, exist_ok=True)
+            path.rename(place / path.name)
+            say(f"{path} was in no checkpoint, so it has moved to {place}.")
         files.publish(path)
 
 

@@ -1,34 +1,35 @@
 """A run's source/ folder, which holds all the code that made it."""
 
-import ast
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from plumbing.messages import say
 from plumbing.training import files
+from plumbing.training.modules import ROOT
 
-ROOT = Path(__file__).resolve().parents[2]
 COMMANDS = ("nano_grpo.py", "eval.py", "recipes.toml")  # so that source/ runs by itself
+LIBRARIES = ("site-packages", "dist-packages")
 
 Sources = dict[str, Path]  # by their names in source/
 
 
-def of_training(trainer: Path, task: Path) -> Sources:
-    """The code that decides what a step does: these two, what they import, and all of plumbing."""
+def of_training(trainer: Path, task: Path, run: Path | None = None) -> Sources:
+    """The code that decides what a step does: these two, their own modules, and all of plumbing."""
     found = {}
     for path in sorted((ROOT / "plumbing").rglob("*")):
         if path.is_file() and "__pycache__" not in path.parts:
             found[str(path.relative_to(ROOT))] = path
-    return add(add(found, [trainer]), [task], taken=COMMANDS)
+    return add(add(found, [trainer], run), [task], run, taken=COMMANDS)
 
 
-def add(found: Sources, more: Sequence[Path], taken: Collection[str] = ()) -> Sources:
-    """With these files too, and their imports. One whose name is in use gets a number before it."""
+def add(
+    found: Sources, more: Sequence[Path], run: Path | None = None, taken: Collection[str] = ()
+) -> Sources:
+    """With these files too, and their modules. One whose name is in use gets a number before it."""
     found = dict(found)
     for file in more:
-        imports = local_imports(file) if file.suffix == ".py" else {}
-        for name, path in {file.name: file, **imports}.items():
+        for name, path in {file.name: file, **modules_beside(file, run)}.items():
             if name_of(path, found):
                 continue
             free, number = name, 0
@@ -36,6 +37,28 @@ def add(found: Sources, more: Sequence[Path], taken: Collection[str] = ()) -> So
                 number += 1
                 free = f"{number}-{name}"
             found[free] = path
+    return found
+
+
+def modules_beside(file: Path, run: Path | None) -> Sources:
+    """What Python has imported from this file's folder or ours, now or earlier in that run."""
+    folder, places = file.resolve().parent, {}
+    if run:  # an import inside a function may be still to come
+        for copy in (run / "source").rglob("*.py"):
+            places[str(copy.relative_to(run / "source"))] = folder
+    for name, module in list(sys.modules.items()):
+        path = str(getattr(module, "__dict__", {}).get("__file__"))
+        relative = name.replace(".", "/") + ("/__init__.py" if "__init__" in path else ".py")
+        for place in (folder, ROOT):
+            if path == f"{place}/{relative}":
+                places[relative] = place
+
+    found = {}
+    for relative, place in sorted(places.items()):
+        is_ours = relative.startswith("plumbing/") or relative in COMMANDS
+        is_library = place.name in LIBRARIES and not relative.endswith("_task.py")
+        if (place / relative).is_file() and not (is_ours or is_library):
+            found[relative] = place / relative
     return found
 
 
@@ -48,49 +71,24 @@ def digest(found: Sources) -> str:
     return files.digest_of("".join(files.digest(found[name]) for name in sorted(found)).encode())
 
 
-def local_imports(file: Path) -> Sources:
-    """What a file imports, directly or not, from its own folder or ours: all but plumbing."""
-    found = {Path(file.name): file}
-    unread = list(found)
-    while unread:
-        importer = unread.pop(0)
-        for name in _imported(importer, found[importer]):
-            places = [root / name for root in (file.parent, ROOT) if (root / name).is_file()]
-            if places and name not in found and name.parts[0] != "plumbing":
-                found[name] = places[0]
-                unread.append(name)
-    return {str(name): path for name, path in found.items() if path != file}
+def read(found: Sources) -> dict[str, bytes]:
+    return {name: path.read_bytes() for name, path in found.items()}
 
 
-def _imported(name: Path, file: Path) -> Iterator[Path]:
-    """The relative paths of the files that its import statements might load."""
-    modules = []
-    with suppress(SyntaxError, IndexError):  # Python will say so, if it comes to import it
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                modules += [Path(*alias.name.split(".")) for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                start = name.parents[node.level - 1] if node.level else Path()
-                package = start.joinpath(*(node.module or "").split("."))
-                modules += [package / alias.name for alias in node.names]
-    for module in modules:
-        for each in [module, *module.parents[:-1]]:
-            yield each.with_suffix(".py")
-            yield each / "__init__.py"
-
-
-def differences(contents: Mapping[str, bytes], run: Path) -> list[str]:
-    """The names of those that the run has not saved as they are. All of plumbing is one name."""
+def differences(contents: Mapping[str, bytes], run: Path, step: int | None = None) -> list[str]:
+    """Those that the run saved otherwise: last, or by that step. All of plumbing is one name."""
     names = []
     for name, content in contents.items():
         saved = run / "source" / name
-        if not saved.is_file() or saved.read_bytes() != content:
+        if step is not None and _until(run, step, name).exists():
+            saved = _until(run, step, name)
+        if saved.is_file() and saved.read_bytes() != content:
             names.append("plumbing/" if name.startswith("plumbing/") else name)
     return list(dict.fromkeys(names))
 
 
-def read(found: Sources) -> dict[str, bytes]:
-    return {name: path.read_bytes() for name, path in found.items()}
+def _until(run: Path, step: int, name: str) -> Path:
+    return run / "source" / f"until-step-{step:06d}" / name
 
 
 def write(contents: Mapping[str, bytes], run: Path, step: int) -> None:
@@ -102,7 +100,7 @@ def write(contents: Mapping[str, bytes], run: Path, step: int) -> None:
     ours = [path for path in folder.glob("plumbing/**/*.py") if path.is_file()]
     gone = {str(path.relative_to(folder)) for path in ours} - contents.keys()
     for name in [*gone, *contents]:
-        path, kept = folder / name, folder / f"until-step-{step:06d}" / name
+        path, kept = folder / name, _until(run, step, name)
         old = path.read_bytes() if path.exists() else None
         if old == contents.get(name):
             continue

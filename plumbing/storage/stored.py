@@ -3,19 +3,49 @@
 Its config.json may name any file. None inside the folder runs unless the user has named it.
 """
 
-from collections.abc import Collection
+import json
+from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from plumbing.data import Data, python_rows
+from plumbing import migration
+from plumbing.data import Data, packing, python_rows
 from plumbing.messages import UserError, flag
-from plumbing.storage import problems, source
-from plumbing.storage.format import PROBLEMS, needs_migration, read_config
-from plumbing.training import models
+from plumbing.storage import source
+from plumbing.training import logs, models
 from plumbing.training.chat import Chat
-from plumbing.training.protocols import Problem, Settings
+from plumbing.training.format import METRICS, PROBLEMS
+from plumbing.training.modules import ROOT
+from plumbing.training.protocols import Problem
 from plumbing.training.tasks import BUILT_IN, Task, task_path
+
+FORMAT_VERSION = 3
+NOT_SETTINGS = (
+    "format_version versions ranks trainer commit defaults changes models code data_files"
+).split()
+
+
+def read_config(run: Path) -> dict[str, Any]:
+    """Every setting of the run, beside the keys in NOT_SETTINGS."""
+    try:
+        config = json.loads((run / "config.json").read_text(encoding="utf-8-sig"))
+        version = int(config["format_version"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{run} is not a run's folder: no run wrote its config.json ({error}). Choose another."
+        ) from error
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{run} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade nano-grpo."
+        )
+    return migration.current_config(config, run)
+
+
+def read_log(run: Path, name: str = METRICS) -> list[dict[str, Any]]:
+    rows = logs.read(run / name)
+    return migration.current_log(rows, name, run, read_config(run)) if rows else rows
 
 
 class StoredRun:
@@ -33,19 +63,17 @@ class StoredRun:
         if name in BUILT_IN:
             return task_path(name)
         record = self.config["code"].get(name, {"path": name, "copy": Path(name).name})
-        if self.holds(source.ROOT):  # the user ran the saved copy of this very file
-            return source.ROOT / record["copy"]
+        if self.holds(ROOT):  # the user ran the saved copy of this very file
+            return ROOT / record["copy"]
         places = [Path(record["path"]), Path(name)]
         if name == self.config["trainer"]:
             # A trainer in another checkout belongs with that one's plumbing, so ours comes first.
             in_a_checkout = (places[0].parent / "plumbing").is_dir()
-            places.insert(0 if in_a_checkout else 1, source.ROOT / name)
+            places.insert(0 if in_a_checkout else 1, ROOT / name)
         for place in places:
             if place.is_file() and not self.holds(place):
                 return place.resolve()
-        if needs_migration(self.path):
-            from plumbing import migration
-
+        if migration.is_format_1(self.config):
             command = migration.put_back(self.path, record["copy"], name)
         raise UserError(
             f"{self.path} was made with {record['path']}, which is not here. The run has a copy, "
@@ -69,9 +97,7 @@ class StoredRun:
 
     def with_saved_code(self, command: str) -> str:
         """What to tell a user who wants the saved code: `command`, if source/ runs by itself."""
-        if needs_migration(self.path):
-            from plumbing import migration
-
+        if migration.is_format_1(self.config):
             return migration.WITH_SAVED_CODE
         return command
 
@@ -80,7 +106,19 @@ class StoredRun:
 
     def differences(self, trainer: Path, task: Path) -> list[str]:
         """Which of the files that would run are not as the run saved them."""
-        return source.differences(source.read(source.of_training(trainer, task)), self.path)
+        sources = source.of_training(trainer, task, self.path)
+        return source.differences(source.read(sources), self.path)
+
+    def train_state(
+        self, saved: dict[str, Any], state: Any, step: int, code: Mapping[str, bytes]
+    ) -> tuple[dict[str, Any], list[str]]:
+        """A checkpoint's fields of TrainState, and which of `code` have been edited since."""
+        edited = source.differences(code, self.path, step)
+        edited = [name for name in edited if name != "eval.py" and not name.endswith(".toml")]
+        if "fields" in saved:
+            return saved["fields"], edited
+        fields = migration.current_state(saved, state, step, self.path, self.config)
+        return fields, migration.own_edits(edited, self.config["trainer"])
 
     def pin_models(self) -> None:
         for name, version in self.config["models"].items():
@@ -88,7 +126,7 @@ class StoredRun:
 
     def data(
         self,
-        cfg: Settings,
+        cfg: Any,
         task: Task,
         chat: Chat,
         refresh_eval: bool = False,
@@ -112,12 +150,10 @@ class StoredRun:
             return rows
 
         folder = self.path
-        if needs_migration(self.path):
-            from plumbing import migration
-
+        if migration.is_format_1(self.config):
             folder = migration.migrate(self.path, task.path, task.layout)
             self.config = read_config(self.path)
-        train, eval_sets, dropped = problems.unpack(folder / PROBLEMS, rows_of)
+        train, eval_sets, dropped = packing.unpack(folder / PROBLEMS, rows_of)
         return Data.stored(cfg, task, chat, train, eval_sets, dropped, refresh_eval, recheck)
 
     def _eval_files(self) -> list[str]:

@@ -1,47 +1,34 @@
 """Save and load one checkpoint: a model for anyone, and in resume/ the state that continues it."""
 
-from collections.abc import Callable, Collection
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch
+
 from plumbing.training import models, ranks, weights
-from plumbing.training.chat import Chat
+from plumbing.training.unpickle import PROTOCOL, Trust
 
 
-def queue_state(queue: Any) -> dict[str, Any]:
-    """A copy of the queue as it is now, in dicts and lists. asdict would flatten problems too."""
-
-    def plain(episode: Any) -> dict[str, Any]:
-        return {f.name: getattr(episode, f.name) for f in fields(episode)}
-
-    state = {name: value for name, value in vars(queue).items() if name not in ("seen", "taken")}
-    state["groups"] = [list(map(plain, group)) for group in queue.groups]
-    return state
+def _state_file(folder: Path) -> Path:
+    return folder / "resume" / f"train_state_rank_{ranks.index()}.pt"
 
 
-def queue_from(
-    state: dict[str, Any], queue_class: Callable[..., Any], episode_class: Callable[..., Any]
-) -> Any:
-    groups = [[episode_class(**values) for values in group] for group in state["groups"]]
-    return queue_class(**state | {"groups": groups})
-
-
-def save(trainer: Any, chat: Chat, base: str, state: dict[str, Any], folder: Path) -> None:
-    """Every rank must call this. `base` is the model that the run started from."""
+def save(trainer: Any, fields: dict[str, Any], export: weights.Export, folder: Path) -> None:
+    """Every rank must call this. `fields` are those of its TrainState."""
     # The optimizer's state has the weights in float32, so DeepSpeed need not save them again.
     with patch.object(trainer.engine, "module_state_dict", return_value={}):
         trainer.engine.save_checkpoint(
-            folder, "resume", state, save_latest=False, exclude_frozen_parameters=True
+            folder, "resume", save_latest=False, exclude_frozen_parameters=True
         )
+    torch.save({"fields": fields}, _state_file(folder), pickle_protocol=PROTOCOL)
     if not ranks.is_first():
         return
     for script in folder.glob("zero_to_*.py"):  # DeepSpeed's converters, which would need that copy
         script.unlink()
-    weights.save_model(trainer.model, chat.tokenizer, chat.stop_tokens, folder)
+    weights.save_model(trainer.model, export, folder)
     if trainer.wrapped is not trainer.model:
-        _save_adapter(trainer.wrapped, base, folder / "adapter")
+        _save_adapter(trainer.wrapped, export.base, folder / "adapter")
         weights.follow_umask(folder)
 
 
@@ -53,15 +40,15 @@ def _save_adapter(wrapped: Any, base: str, folder: Path) -> None:
     (folder / "README.md").unlink(missing_ok=True)  # peft's is a blank form, with the base's path
 
 
-def load(trainer: Any, folder: Path, own_names: Collection[tuple[str, str]]) -> dict[str, Any]:
-    """Returns the `state` that was saved. `own_names` are the user's classes that it may hold."""
-    from plumbing.training import unpickle
+def load(engine: Any, folder: Path, trust: Trust) -> dict[str, Any]:
+    """Load the weights and the optimizer into DeepSpeed's engine, and return all else."""
 
-    def read(path: str, map_location: Any = None) -> Any:
-        return unpickle.load_tensors(path, own_names)
+    def read(path: str | Path, map_location: Any = "cpu") -> Any:
+        return trust.load(path, map_location)
 
-    engine = trainer.engine
     with patch.object(engine.checkpoint_engine, "load", read):
-        _, state = engine.load_checkpoint(folder, "resume", load_module_strict=False)
+        _, rest = engine.load_checkpoint(folder, "resume", load_module_strict=False)
     engine.optimizer.update_lp_params()  # from the optimizer's float32 weights to the model's
-    return state
+    if _state_file(folder).exists():
+        rest |= read(_state_file(folder), map_location=None)  # each tensor on its own device
+    return rest

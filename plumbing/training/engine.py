@@ -4,19 +4,19 @@ import asyncio
 import os
 import sys
 import tempfile
-from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, TypeVar
+from unittest.mock import Mock
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
 from plumbing.messages import UserError, say
-from plumbing.preflight import model_types
-from plumbing.training import exits, process, ranks
+from plumbing.training import exits, models, process, ranks
 from plumbing.training.clock import timed
 
 T = TypeVar("T")
@@ -35,8 +35,22 @@ def required_settings(model: str, dtype: str, on_gpu: bool) -> dict[str, Any]:
         "enable_chunked_prefill": on_gpu,  # on a CPU, vLLM crashes on half of a seeded prompt
         "block_size": None if on_gpu else 32,  # a CPU's default, 128, would share few prompts
         "use_tqdm_on_load": False,
-        **model_types.vllm_needs(model, dtype),
+        **_for_qwen3_5(model, dtype),
     }
+
+
+def _for_qwen3_5(model: str, dtype: str) -> dict[str, Any]:
+    """On a CPU, vLLM needs help with Qwen3.5."""
+    if process.has_gpu() or not models.model_config(model).model_type.startswith("qwen3_5"):
+        return {}
+    if dtype != "bfloat16":
+        raise UserError(f"On a CPU, vLLM runs {model} only with --dtype bfloat16.")
+    # Its module imports this one, which needs torchvision, and which text does not use.
+    sys.modules.setdefault("transformers.models.qwen2_vl.image_processing_qwen2_vl", Mock())
+    from vllm.model_executor.models import ModelRegistry, qwen3_5
+
+    ModelRegistry.register_model("Qwen3_5ForCausalLM", qwen3_5.Qwen3_5ForCausalLM)
+    return {"enable_prefix_caching": False}
 
 
 def sampling_params(**choices: Any) -> Any:
@@ -60,6 +74,7 @@ class Engine:
         with starting_vllm():
             self.llm = LLM(**settings)
         self.passes = 0  # through the model, so far
+        self.on_wake: Callable[[], None] | None = None  # the sync that the next `wake` makes
         self._server = self.llm.llm_engine
         self._names = (f"reply {number}" for number in count())
         self._replies: dict[str, asyncio.Future[Any]] = {}  # those that are awaited
@@ -70,13 +85,23 @@ class Engine:
 
     @timed("sync")
     def sleep(self) -> None:
+        """Hand the device to the trainer. To sample again takes a new sync."""
+        exits.stop_if_requested()  # the last chance before an update
+        self.on_wake = None
         if not self.asleep:
             self.llm.sleep(level=2)  # level 2: give up the weights as well as the cache
 
-    async def generate(self, tokens: Sequence[int], params: Any) -> Any:
-        """The reply to these tokens. Only a coroutine that `run` runs can await it."""
+    @timed("sync")
+    def wake(self) -> None:
+        """Make the sync that is waiting, if there is one."""
+        sync, self.on_wake = self.on_wake, None
+        if sync:
+            sync()
         if self.asleep:
             raise RuntimeError("The sampler is asleep and has no weights: sync before sampling.")
+
+    async def generate(self, tokens: Sequence[int], params: Any) -> Any:
+        """The reply to these tokens. Only a coroutine that `run` runs can await it."""
         name = next(self._names)
         self._server.add_request(name, {"prompt_token_ids": list(tokens)}, params)
         self._replies[name] = asyncio.get_running_loop().create_future()
@@ -85,8 +110,9 @@ class Engine:
 
     def run(self, jobs: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
         """Run coroutines side by side, and return their results."""
+        self.wake()
         try:
-            with _event_loop() as loop:
+            with timed("sample"), _event_loop() as loop:
                 results = loop.run_until_complete(self._serve(jobs))
         finally:
             if self._replies:
@@ -190,11 +216,12 @@ def _repack_head(served: Any) -> None:
 
 
 @contextmanager
-def guard(llm: Any) -> Iterator[None]:
+def guard(engine: Engine) -> Iterator[None]:
     """Around a sleep and a sync of the weights that vLLM has, its outputs must stay the same."""
-    before = _probe(llm)
+    before = _probe(engine.llm)
     yield
-    gap = np.abs(np.subtract(_probe(llm), before)).mean()
+    engine.wake()
+    gap = np.abs(np.subtract(_probe(engine.llm), before)).mean()
     if not gap < (0.02 if process.has_gpu() else 1e-3):
         raise UserError(f"A sync corrupts this model in vLLM, by {gap:.3f}. See docs/models.md.")
 

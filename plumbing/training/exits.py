@@ -47,6 +47,7 @@ class DeadPolicy(UserError):
 class state:
     started = False  # has this process joined its ranks?
     has_work = False  # has it trained, so that a signal should wait for a save?
+    in_collective = False  # may other ranks be waiting for this one, inside DeepSpeed?
     request: Stopped | None = None
     signalled: float | None = None  # when the first signal came
 
@@ -71,6 +72,15 @@ def request_stop(message: str, status: int) -> None:
 def stop_if_requested() -> None:
     if state.request:
         raise state.request
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Around what all ranks must finish together: an update or a save. A decorator too."""
+    ranks.gather(None)  # if another rank has stopped, so do we
+    state.has_work = state.in_collective = True
+    yield
+    state.in_collective = False
 
 
 def _interrupt(message: str, status: int) -> None:
@@ -194,4 +204,5 @@ def clean_exit() -> Iterator[None]:
             print(printable(explain(error)), file=sys.stderr)
             raise SystemExit(status_of(error)) from None
         finally:
-            state.has_work, state.request, state.signalled = False, None, None
+            state.has_work = state.in_collective = False
+            state.request = state.signalled = None

@@ -1,14 +1,13 @@
-"""Write a run's logs, which are files of JSON lines that each have a `step`."""
+"""Write and read a run's logs, which are files of JSON lines that each have a `step`."""
 
 import json
 import math
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from plumbing.training import files
+from plumbing.messages import UserError
 
 
 def _line(row: Mapping[str, Any]) -> bytes:
@@ -36,19 +35,10 @@ def add_to_row(log: Path, row: Mapping[str, Any]) -> None:
         file.truncate()
 
 
-def cut_back(log: Path, step: int, keep_in: Path) -> None:
-    """End the log at this step, and move its later rows to a file of the same name in `keep_in`."""
-    with log.open("a+b") as file:
-        file.seek(0)
-        size, is_ended = 0, True
-        for line in iter(file.readline, b""):
-            with suppress(ValueError):  # a blank line, or one that a kill cut short
-                if json.loads(line)["step"] <= step:
-                    size, is_ended = file.tell(), line.endswith(b"\n")
-        file.seek(size)
-        later = file.read()
-        if later.strip():
-            files.write(keep_in / log.name, later)
-        file.truncate(size)
-        if not is_ended:  # an editor may have dropped the last line break
-            file.write(b"\n")
+def read(log: Path) -> list[dict[str, Any]]:
+    """A last line that a kill cut short is left out."""
+    lines = log.read_bytes().split(b"\n")[:-1] if log.exists() else []
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError as error:
+        raise UserError(f"{log} has a line that is not JSON ({error}). Remove it.") from error

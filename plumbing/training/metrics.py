@@ -53,7 +53,6 @@ def episode_metrics(groups: Groups) -> dict[str, float]:
         **_overall(episodes),
         **{f"reward/{name}": mean for name, mean in part_means(episodes).items()},
         "entropy": surprise / sum(sum(episode.lengths) for episode in episodes),
-        "tied_frac": fmean(not any(np.any(e.advantage) for e in group) for group in groups),
     }
 
 
@@ -93,10 +92,9 @@ def _scores(groups: Groups, part: str | None) -> dict[str, float]:
 class UpdateMetrics:
     """Collects what `Trainer.update` logs, over its micro-batches, its updates and all ranks."""
 
-    def __init__(self, groups: Groups, lr: float) -> None:
-        self._known = {"lr": lr}
-        if groups:
-            self._known["staleness"] = fmean(group[0].age for group in groups)
+    def __init__(self, **known: float) -> None:
+        """`known` are logged as they are."""
+        self._known = known
         self._norms: list[float] = []
         # By name, for each micro-batch: a sum or an extreme, and a count of tokens.
         self._pieces: dict[str, list[Tensor]] = defaultdict(list)

@@ -1,7 +1,9 @@
 """Find a model's files, in a folder or on the hub, and take them all from one version of it."""
 
+import importlib
 import json
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -151,12 +153,16 @@ def model_config(model: str) -> Any:
         return _load(transformers.AutoConfig, model)
 
 
-def check_context(model: str, max_model_len: int) -> None:
-    limit = getattr(model_config(model).get_text_config(), "max_position_embeddings", None)
-    if limit and max_model_len > limit:
-        raise UserError(
-            f"{model} reads at most {limit} tokens. Pass --max-model-len {limit} or less."
-        )
+def stock_attention(model: str) -> str | None:
+    """The attention to train with. transformers' default leaves out Gemma 2's cap."""
+    if base_of(model):  # transformers would load it frozen and unmerged
+        raise UserError(f"{model} is an adapter: load it from `models.model_folder`, merged.")
+    config = model_config(model)
+    # vLLM runs some types on transformers' own classes, which it edits. The trainer needs new ones.
+    code = sys.modules.get(f"transformers.models.{config.model_type}.modeling_{config.model_type}")
+    if code and any(hasattr(x, "save_aot_compiled_function") for x in vars(code).values()):
+        importlib.reload(code)
+    return "eager" if getattr(config, "attn_logit_softcapping", None) else None
 
 
 def tokenizer(model: str) -> Any:

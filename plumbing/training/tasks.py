@@ -10,7 +10,7 @@ from typing import Any
 
 from plumbing.messages import UserError, choices, shorten
 from plumbing.training.modules import ROOT, load_file
-from plumbing.training.protocols import Message, Problem, Settings
+from plumbing.training.protocols import Message, Problem
 from plumbing.training.watchdog import Watchdog
 
 BUILT_IN = ("countdown", "math", "wordle", "code")
@@ -73,13 +73,16 @@ def _made_up_episode(problem: Problem) -> Any:
 class Task:
     """A task file's functions. Their failures name the problem that they were given."""
 
-    def __init__(self, cfg: Settings) -> None:
-        self.path = task_path(cfg.task)
-        self._options = {**_options(cfg.task_args), "max_turns": cfg.max_turns}
+    def __init__(
+        self, task: str, args: Sequence[str] = (), max_turns: int = 1, timeout: float = 120.0
+    ) -> None:
+        """The values of --task, --task-args, --max-turns and --reward-timeout."""
+        self.path = task_path(task)
+        self._options = {**_options(args), "max_turns": max_turns}
         self._module = _load(self.path)
         self.layout: str | None = getattr(self._module, "LAYOUT", None)
         self.example: Problem | None = getattr(self._module, "EXAMPLE", None)  # for the model card
-        self._watchdog = Watchdog(cfg.reward_timeout)
+        self._watchdog = Watchdog(timeout)
 
     @property
     def needs_group(self) -> bool:
@@ -149,12 +152,9 @@ class Task:
             episode.replies, episode.lengths, episode.tokens = [reply], [1], [0]
         self.reward(problem, [reply], group[0], group)
 
-
-def eval_samples(cfg: Settings, task: Task) -> int:
-    """The episodes of each problem in an evaluation. A reward that compares them needs a group."""
-    if cfg.eval_samples:
-        return cfg.eval_samples
-    return cfg.group_size if task.needs_group else 1
+    def eval_samples(self, chosen: int | None, group_size: int) -> int:
+        """An evaluation's episodes of each problem. A reward that compares them needs a group."""
+        return chosen or (group_size if self.needs_group else 1)
 
 
 def _is_prompt(messages: Any, may_end: bool) -> bool:

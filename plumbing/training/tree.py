@@ -12,8 +12,8 @@ The shapes' letters are the script's.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache, cached_property, partial
+from copy import copy
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -24,13 +24,16 @@ from torch import Tensor
 from torch.nn.attention import varlen
 
 from plumbing.messages import UserError, say
-from plumbing.preflight import memory, model_types
 from plumbing.training import models, process, ranks
-from plumbing.training.protocols import Episode, Settings
+from plumbing.training.protocols import Episode
 
 E = TypeVar("E", bound=Episode)
 Sizes = list[int]
 ReadLogits = Callable[[Tensor, Tensor, float, bool], Tensor]  # the script's `read_logits`
+
+# The model types whose prefix tree the tests compare with the stock forward pass. Each has plain
+# causal attention, takes its positions from position_ids, and does nothing to its logits.
+TREE_MODELS = ("llama", "qwen2", "qwen3")
 
 
 def shared_length(a: list[int], b: list[int]) -> int:
@@ -53,24 +56,16 @@ def prefix_tree(sequences: Sequence[list[int]]) -> tuple[Tensor, list[np.ndarray
     return torch.from_numpy(np.hstack(nodes)), paths, branches
 
 
-class MicroBatch(list[E]):
-    """Episodes that pass through a model together. Every pass over them uses one tree."""
-
-    @cached_property
-    def tree(self) -> tuple[Any, ...]:
-        """The nodes, the node of each chosen token, and the three parts of attention's `tree`."""
-        nodes, paths, branches = prefix_tree([e.tokens for e in self])
-        chosen = np.concatenate([path[np.array(e.mask)] for path, e in zip(paths, self)])
-        paths = [path for path, size in zip(paths, branches) if size]  # a duplicate has no branch
-        indices = torch.from_numpy(chosen), torch.from_numpy(np.concatenate(paths))
-        return nodes, *indices, [len(path) for path in paths], list(filter(None, branches))
+def head_chunk(on_gpu: bool) -> int:
+    """The tokens whose logits exist at once."""
+    return 1024 if on_gpu else 256
 
 
-def micro_batches(episodes: Sequence[E], budget: int, tree: bool) -> list[MicroBatch[E]]:
+def micro_batches(episodes: Sequence[E], budget: int, tree: bool) -> list[list[E]]:
     """Cut episodes into batches that each send at most `budget` tokens through the model."""
     # A padded (E, T) slot costs a whole token without the tree. With it, we count an eighth.
     most_slots = 8 * budget if tree else budget
-    batches: list[MicroBatch[E]] = []
+    batches: list[list[E]] = []
     nodes = width = 0  # of the last batch
     for episode in sorted(episodes, key=lambda e: e.tokens):  # neighbours share the most
         length = len(episode.tokens)
@@ -78,29 +73,33 @@ def micro_batches(episodes: Sequence[E], budget: int, tree: bool) -> list[MicroB
             nodes += length - shared_length(batches[-1][-1].tokens, episode.tokens)
             width = max(width, length)
         if not batches or nodes > budget or width * (len(batches[-1]) + 1) > most_slots:
-            batches.append(MicroBatch())
+            batches.append([])
             nodes = width = length
         batches[-1].append(episode)
     return batches
 
 
-def is_used(model: Any, cfg: Settings) -> bool:
-    return cfg.prefix_tree and model.config._attn_implementation == "tree"
+def tree_serves(config: Any) -> bool:
+    return config.model_type in TREE_MODELS and not getattr(config, "sliding_window", None)
 
 
-def share_out(
-    model: Any, groups: Sequence[Sequence[E]], cfg: Settings, episode_class: Callable[..., E]
-) -> list[MicroBatch[E]]:
+def is_used(model: Any, wanted: bool) -> bool:
+    return wanted and model.config._attn_implementation == "tree"
+
+
+def share_out(groups: Sequence[Sequence[E]], budget: int, tree: bool) -> list[list[E]]:
     """This rank's micro-batches of the episodes that have a weight in the loss."""
     counted = [group for group in groups if any(episode.weight for episode in group)]
     episodes = []
     for group in ranks.share(counted):
         episodes += [episode for episode in group if episode.weight]
-    batches = micro_batches(episodes, cfg.micro_batch_tokens, is_used(model, cfg))
+    batches = micro_batches(episodes, budget, tree)
     # Ranks exchange gradients in every backward pass, so one with less to do adds blank passes.
-    blank = episode_class({}, tokens=[0, 0], mask=[False, True], logprobs=[0.0, 0.0])
-    missing = max(ranks.gather(len(batches))) - len(batches)
-    return batches + [MicroBatch([blank])] * missing
+    for _ in range(max(ranks.gather(len(batches))) - len(batches)):
+        blank = copy(min(counted[0], key=lambda episode: len(episode.tokens)))
+        blank.weight = 0.0
+        batches.append([blank])
+    return batches
 
 
 def loop_attention(qkv: list[Tensor], branches: Sizes, paths: Sizes, scale: float) -> Tensor:
@@ -163,8 +162,8 @@ def attention(model: str, wanted: bool) -> str | None:
     """The attention to load a model with: the tree's, if that is wanted and supports the model."""
     from transformers import AttentionInterface
 
-    stock = model_types.attention(model)
-    if not wanted or not model_types.tree_serves(models.model_config(model)):
+    stock = models.stock_attention(model)
+    if not wanted or not tree_serves(models.model_config(model)):
         return stock
     AttentionInterface.register("tree", tree_attention)
     best_attention("cuda", torch.bfloat16)  # now, and not inside a checkpointed layer
@@ -182,7 +181,7 @@ class ChunkedHead(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, head: Tensor, chosen: Tensor, *how: Any) -> Any:
         ctx.save_for_backward(hidden, head, chosen)
         ctx.temperature, ctx.read, with_entropy = how
-        ctx.size = memory.head_chunk(hidden.is_cuda)
+        ctx.size = head_chunk(hidden.is_cuda)
         chunks = zip(hidden.split(ctx.size), chosen.split(ctx.size))
         return torch.cat(
             [ctx.read(h @ head.T, c, ctx.temperature, with_entropy) for h, c in chunks]
@@ -205,45 +204,46 @@ class ChunkedHead(torch.autograd.Function):
 
 
 def logprobs(
-    model: Any, episodes: Sequence[Episode], cfg: Settings, read: ReadLogits, with_entropy: bool
+    model: Any,
+    episodes: Sequence[Episode],
+    read: ReadLogits,
+    temperature: float,
+    with_entropy: bool,
+    fp32_head: bool,
 ) -> Tensor:
-    """`padded_logprobs`, with each node passing through the model once, and `cfg.fp32_head`."""
-    batch = episodes if isinstance(episodes, MicroBatch) else MicroBatch(episodes)
-    nodes, chosen, *paths = (x.to(model.device) if torch.is_tensor(x) else x for x in batch.tree)
-    tokens, positions, parents = nodes
+    """`padded_logprobs`, with each node passing through the model once."""
+    nodes, paths, branches = prefix_tree([e.tokens for e in episodes])
+    tokens, positions, parents = nodes.to(model.device)
+    chosen = _joined([path[np.array(e.mask)] for path, e in zip(paths, episodes)], model.device)
     targets, spread = chosen.unique(return_inverse=True)  # a node that episodes share is read once
+
+    paths = [path for path, size in zip(paths, branches) if size]  # a duplicate has no branch
+    tree = _joined(paths, model.device), [len(path) for path in paths], list(filter(None, branches))
     body = model.get_decoder()  # all but the head; `tree` reaches each `tree_attention`
-    output = body(tokens[None], position_ids=positions[None], tree=paths, use_cache=False)
+    output = body(tokens[None], position_ids=positions[None], tree=tree, use_cache=False)
     hidden = output.last_hidden_state[0, parents[targets]]  # a token is predicted at its parent
     head = model.get_output_embeddings().weight  # (V, H)
-    if cfg.fp32_head:
+    if fp32_head:
         hidden, head = hidden.float(), head.float()
-    how = cfg.temperature, read, with_entropy
-    return ChunkedHead.apply(hidden, head, tokens[targets], *how)[spread]
+    return ChunkedHead.apply(hidden, head, tokens[targets], temperature, read, with_entropy)[spread]
 
 
-@torch.no_grad()
-def compare(
-    model: Any,
-    token_logprobs: Callable[..., Any],
-    episode_class: Callable[..., Any],
-    text: list[int],
-    cfg: Settings,
-) -> None:
-    """Stop if the script's two ways to log-probabilities differ, on episodes cut from `text`."""
-    if not is_used(model, cfg):
-        return
+def _joined(arrays: list[np.ndarray], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.concatenate(arrays)).to(device)
+
+
+def examples(text: list[int]) -> list[tuple[list[int], list[bool]]]:
+    """The tokens and masks of two episodes that share a prompt, and the start of their replies."""
     text = (text * 48)[:48]
-    episodes = []
-    for reply in (text[16:], text[16:24] + text[32:40]):
-        episode = episode_class({}, tokens=text[:16] + reply)
-        episode.mask = [False] * 16 + [True] * len(reply)
-        episodes.append(episode)
-    with_tree = torch.stack(token_logprobs(model, episodes, cfg))
-    without = torch.stack(token_logprobs(model, episodes, replace(cfg, prefix_tree=False)))
-    chosen = sum(sum(episode.mask) for episode in episodes)
-    gap = (with_tree - without).abs().sum(dim=(1, 2)).max().item() / chosen
+    replies = text[16:], text[16:24] + text[32:40]
+    return [(text[:16] + reply, [False] * 16 + [True] * len(reply)) for reply in replies]
 
+
+def compare(model: Any, with_tree: Sequence[Tensor], without: Sequence[Tensor]) -> None:
+    """Stop if the script's two ways to log-probabilities and entropies differ, on `examples`."""
+    chosen = sum(sum(mask) for _, mask in examples([0]))
+    gap = max((ours - theirs).abs().sum().item() for ours, theirs in zip(with_tree, without))
+    gap /= chosen
     rounding = 0.02 if model.device.type == "cuda" else 1e-3  # a GPU's float32 is TF32
     if not gap < (0.2 if model.dtype == torch.bfloat16 else rounding):
         raise UserError(

@@ -5,8 +5,9 @@ A pickle can call any function that it names. So it may name only those that mak
 
 import io
 import pickle
-from collections.abc import Collection
+import sys
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +18,8 @@ from plumbing.messages import UserError
 
 Name = tuple[str, str]  # a module, and a class or a function in it
 
+PROTOCOL = 4
+NOT_DATA = ("Sampler", "Trainer")  # making one of these loads a model, which can run its code
 PLAIN = {
     "builtins": "set frozenset bytearray complex range slice bytes int float list dict",
     "__builtin__": "set frozenset bytearray complex xrange slice bytes long float list dict",
@@ -28,7 +31,13 @@ PLAIN = {
     "numpy": "ndarray dtype",
     "numpy._core.multiarray": "_reconstruct scalar",
     "numpy._core.numeric": "_frombuffer",
-    "torch": "Size",
+    "numpy.random._pcg64": "PCG64",
+    "numpy.random._pickle": "__generator_ctor __bit_generator_ctor",
+    "numpy.random.bit_generator": "SeedSequence __pyx_unpickle_SeedSequence",
+    "random": "Random",
+    "torch": "Size device bfloat16 float32 float64 int64",
+    "torch._C": "Generator",
+    "types": "SimpleNamespace",
     "torch._utils": "_rebuild_tensor_v2",
     "deepspeed.runtime.fp16.loss_scaler": "LossScaler",
     "deepspeed.runtime.zero.config": "ZeroStageEnum",
@@ -36,47 +45,62 @@ PLAIN = {
 }
 
 
-class Refused(UserError):
-    pass
+class Trust:
+    """Besides plain data, a pickle may hold the script's classes, and those in the problems."""
 
+    def __init__(self, state: object = None, problems: object = None) -> None:
+        """`state` is the script's TrainState, which tells us the script."""
+        self._problems, self._classes = problems, dict[Name, type]()
+        if state is None:
+            return
+        script = sys.modules[type(state).__module__]
+        for name, value in vars(script).items():
+            is_its_own = isinstance(value, type) and value.__module__ == script.__name__
+            if is_its_own and name not in NOT_DATA:
+                # Its module has one name when the script is run, and another when it is imported.
+                for module in ("__main__", script.__name__, Path(script.__file__ or "").stem):
+                    self._classes[module, name] = value
 
-def _unpickler(also: Collection[Name]) -> type[pickle.Unpickler]:
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            if name not in PLAIN.get(module, "").split() and (module, name) not in also:
-                raise Refused(
-                    f"The run's folder holds a pickle that calls {module}.{name}, which is not "
-                    "known to be plain data. If you trust it, add it to "
-                    "plumbing/training/unpickle.py."
+    @cached_property
+    def _in_problems(self) -> set[Name]:
+        """What a pickle of the problems, which the user's own code made, would name."""
+        names = set()
+
+        class Noting(pickle.Unpickler):
+            def find_class(self, module: str, name: str) -> Any:
+                names.add((module, name))
+                return super().find_class(module, name)
+
+        with suppress(pickle.PicklingError, AttributeError, TypeError):  # then no pickle holds them
+            for protocol in (torch.serialization.DEFAULT_PROTOCOL, PROTOCOL):
+                Noting(io.BytesIO(pickle.dumps(self._problems, protocol))).load()
+        return names
+
+    def unpickler(self) -> type[pickle.Unpickler]:
+        trust = self
+
+        class Unpickler(pickle.Unpickler):
+            def find_class(self, module: str, name: str) -> Any:
+                if (module, name) in trust._classes:
+                    return trust._classes[module, name]
+                if name in PLAIN.get(module, "").split() or (module, name) in trust._in_problems:
+                    return super().find_class(module, name)
+                raise UserError(
+                    f"{module}.{name} is not known to be plain data, so a run's folder may not "
+                    "hold it. If you trust it, add it to plumbing/training/unpickle.py."
                 )
-            return super().find_class(module, name)
 
-    return Unpickler
+        return Unpickler
 
+    def loads(self, content: bytes) -> Any:
+        return self.unpickler()(io.BytesIO(content)).load()
 
-def loads(content: bytes) -> Any:
-    return _unpickler(())(io.BytesIO(content)).load()
-
-
-def load_tensors(path: str | Path, also: Collection[Name]) -> Any:
-    unpickler = _unpickler(also)
-    module = SimpleNamespace(
-        __name__="pickle",
-        Unpickler=unpickler,
-        load=lambda file, **options: unpickler(file, **options).load(),
-    )
-    return torch.load(path, map_location="cpu", pickle_module=module, weights_only=False)
-
-
-def names_in(value: Any) -> set[Name]:
-    """What a pickle of this value, which the user's own code made, would name."""
-    names = set()
-
-    class Noting(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            names.add((module, name))
-            return super().find_class(module, name)
-
-    with suppress(pickle.PicklingError, AttributeError, TypeError):  # then no pickle holds it
-        Noting(io.BytesIO(pickle.dumps(value, protocol=2))).load()  # torch's protocol
-    return names
+    def load(self, path: str | Path, map_location: Any) -> Any:
+        """A file that torch saved."""
+        unpickler = self.unpickler()
+        module = SimpleNamespace(
+            __name__="pickle",
+            Unpickler=unpickler,
+            load=lambda file, **options: unpickler(file, **options).load(),
+        )
+        return torch.load(path, map_location, pickle_module=module, weights_only=False)

@@ -2,11 +2,11 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plumbing.messages import UserError
+from plumbing.training.chat import Chat
 from plumbing.training.exits import check_alive
 
 PLAIN_NORMS = ("LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm")
@@ -73,16 +74,23 @@ def _rms_norm(layer: Any, hidden: Tensor) -> Tensor:
     return F.rms_norm(hidden, layer.weight.shape, layer.weight, layer.variance_epsilon)
 
 
-def save_model(model: Any, tokenizer: Any, stop_tokens: Sequence[int], folder: Path) -> None:
+class Export(NamedTuple):
+    """What a saved model needs besides its weights."""
+
+    chat: Chat
+    base: str  # the model that the run started from
+
+
+def save_model(model: Any, export: Export, folder: Path) -> None:
     """Write a folder that stops where training did, for from_pretrained and `vllm serve`."""
     tokens = torch.arange(4, device=model.device)[None]
     with torch.no_grad():  # finite weights can still be dead ones
         check_alive(model(tokens, use_cache=False).logits.std().log().item())
 
-    generation = model.generation_config
+    tokenizer, generation = export.chat.tokenizer, model.generation_config
     listed = generation.eos_token_id
     listed = listed if isinstance(listed, list) else [listed]
-    ends = dict.fromkeys([*listed, tokenizer.eos_token_id, *stop_tokens])
+    ends = dict.fromkeys([*listed, tokenizer.eos_token_id, *export.chat.stop_tokens])
     generation.eos_token_id = [token for token in ends if token is not None]
     if generation.temperature or generation.top_p or generation.top_k:
         generation.do_sample = True  # transformers refuses to save these without it

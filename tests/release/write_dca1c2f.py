@@ -41,7 +41,7 @@ def reward(problem, replies):
 """
 # The fork's edits: an entropy bonus, behind a setting of its own.
 EDITS = {
-    "    kl_coef: float = ": "    entropy_coef: float = 0.0\n    kl_coef: float = ",
+    "    kl_coef: ": "    entropy_coef: float = 0.0\n    kl_coef: ",
     "cfg.kl_coef * kl": "cfg.kl_coef * kl - cfg.entropy_coef * entropy",
 }
 COMMON = (

@@ -22,6 +22,7 @@ from typing import Any
 from plumbing.messages import UserError
 from plumbing.training import files
 from plumbing.training.protocols import Problem
+from plumbing.training.unpickle import Trust
 
 Sets = dict[str, list[Problem]]
 Dropped = dict[str, Counter[str]]
@@ -66,11 +67,9 @@ def pack(
 def _stored(problem: Problem) -> dict[str, Any]:
     if is_json(problem):
         return {"problem": problem}
-    from plumbing.training import unpickle
-
     try:
         content = pickle.dumps(problem)
-        unpickle.loads(content)
+        Trust().loads(content)
     except Exception:  # an object's own pickling can fail in any way
         return {"digest": _digest(problem)}
     return {"pickle": base64.b64encode(content).decode()}
@@ -104,8 +103,6 @@ def unpack(
     path: Path, python_rows: Callable[[str | None], Iterable[Problem]]
 ) -> tuple[list[Problem], Sets, Dropped]:
     """`python_rows` is asked for a set's rows only if some of them are stored by their digest."""
-    from plumbing.training import unpickle
-
     sets: dict[Any, list[Problem]] = {None: []}
     made: dict[str | None, dict[str, Problem]] = {}  # by set, then by digest
     try:
@@ -119,7 +116,7 @@ def unpack(
         if "problem" in row:
             problem = row["problem"]
         elif "pickle" in row:
-            problem = unpickle.loads(base64.b64decode(row["pickle"]))
+            problem = Trust().loads(base64.b64decode(row["pickle"]))
         else:
             if name not in made:
                 made[name] = {_digest(each): each for each in python_rows(name)}
