@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from plumbing.data import values
-from plumbing.data.layouts import Row
-from plumbing.data.sources import file_type
-from plumbing.data.values import USUAL_COLUMNS, column_names, plain_value, tidy
+from plumbing.data.names import file_type
+from plumbing.data.values import USUAL_COLUMNS, Row, column_names, plain_value, tidy
 from plumbing.messages import UserError, say
 
 Cells = list[str]

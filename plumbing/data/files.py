@@ -15,8 +15,10 @@ import chardet
 import pyarrow.parquet
 
 from plumbing.data import values
-from plumbing.data.layouts import Row
-from plumbing.data.sources import SUFFIXES, file_type, is_data, split_named
+from plumbing.data.csv_rows import read_csv
+from plumbing.data.json_rows import read_json
+from plumbing.data.names import SUFFIXES, file_type, is_data, split_named
+from plumbing.data.values import Row
 from plumbing.messages import UserError, say, shorten
 
 WIDE = "utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be".split()
@@ -81,12 +83,8 @@ def _rows(file: Any, name: str) -> Iterator[Row]:
         yield from arrow_rows(table.iter_batches(BATCH_ROWS), name)
         return
     if kind in (".csv", ".tsv"):
-        from plumbing.data.csv_rows import read_csv
-
         records = read_csv(_lines(file, name), name)
     elif kind in SUFFIXES:
-        from plumbing.data.json_rows import read_json
-
         records = read_json(_lines(file, name), name)
     else:
         raise UserError(f"Cannot read {name}. Save it as one of: {', '.join(SUFFIXES)}.")

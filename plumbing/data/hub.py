@@ -12,8 +12,8 @@ from typing import Any
 import huggingface_hub as hub
 
 from plumbing.data.files import BATCH_ROWS, arrow_rows, read_rows
-from plumbing.data.layouts import Row
-from plumbing.data.sources import SOURCES, SUFFIXES, Source, is_data, split_named
+from plumbing.data.names import SOURCES, SUFFIXES, Source, is_data, split_named
+from plumbing.data.values import Row
 from plumbing.messages import UserError, choices
 
 Fetch = Callable[[str], Path]  # from a file's name in the dataset to its place on disk

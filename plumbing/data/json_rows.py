@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from plumbing.data.layouts import Row
-from plumbing.data.sources import file_type
-from plumbing.data.values import TOO_DEEP, USUAL_COLUMNS, tidy
+from plumbing.data.names import file_type
+from plumbing.data.values import TOO_DEEP, USUAL_COLUMNS, Row, tidy
 from plumbing.messages import UserError
 
 

@@ -1,65 +1,14 @@
 """What a --data value refers to, and its rows: built in, on the hub, in a folder or in a file."""
 
 import re
-import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from plumbing.data import layouts
-from plumbing.data.layouts import Row
+from plumbing.data.names import PACKED, SOURCES, SUFFIXES, Source, file_type, unpacked
+from plumbing.data.values import Row
 from plumbing.messages import UserError, choices
 from plumbing.training.modules import load_file
-
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
-NOT_DATA = re.compile(r"(?i)(.*/)?(\.|__.*/|(config|metadata|dataset_infos?)\.json$)")
-SPLIT_WORDS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
-}
-
-
-class Source(NamedTuple):
-    name: str
-    layout: str | None = None  # that its rows are in, where we know
-    hub_id: str = ""  # or a folder
-    config: str | None = None
-    split: str | None = None  # by default, train for training and test for evaluation
-    benchmark: bool = False
-    generator: str = ""
-    path: Path | None = None
-
-    @property
-    def is_python(self) -> bool:
-        return self.path is not None and self.path.suffix == ".py"
-
-
-_TABLE = tomllib.loads(Path(layouts.__file__).with_name("datasets.toml").read_text("utf-8"))
-SOURCES = {name: Source(name, **fields) for name, fields in _TABLE.items()}
-
-
-def unpacked(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix.lower() in PACKED else path
-
-
-def file_type(name: str | Path) -> str:
-    return unpacked(Path(name)).suffix.lower()
-
-
-def is_data(name: str) -> bool:
-    """Whether a file of a folder or an archive holds rows."""
-    known = file_type(name) in SUFFIXES or name.lower().endswith((".zip", ".arrow"))
-    return known and not NOT_DATA.match(name)
-
-
-def split_named(path: Path) -> str:
-    """The split that a word in the path names, if any."""
-    # A whole name counts first, as in train/test_cases.csv, and the inner one before the outer.
-    parts = [part.lower().split(".")[0] for part in reversed(path.parts)]
-    words = parts + re.findall("[a-z]+", " ".join([path.name.lower(), *parts]))
-    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), "")
 
 
 def find_source(spec: str, layout: str | None) -> Source:

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from plumbing.data.layouts import Row
 from plumbing.messages import UserError
+
+Row = dict[str, Any]
 
 MAX_ROW_SIZE = 128 * 2**20  # characters; the large rows are code problems with their tests
 MAX_NESTING = 64

@@ -12,10 +12,10 @@ from math import inf  # in this package, the name `math` is a layout's
 from pathlib import Path
 from typing import Any, Protocol, cast
 
+from plumbing.data.values import Row
 from plumbing.messages import UserError, choices
 from plumbing.training.protocols import Problem
 
-Row = dict[str, Any]
 Columns = dict[str, list[str]]  # by what they hold, as in {"question": ["body", "question"]}
 
 LONGEST_LABEL = 100
