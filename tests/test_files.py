@@ -123,6 +123,11 @@ def test_a_few_western_signs_are_not_taken_for_another_code_page(load, text):
     assert load(f"q,n\n{text},7\n".encode("cp1252")) == [{"q": text, "n": 7}]
 
 
+@pytest.mark.parametrize("text", ["答え", "解け", "横浜表ケソエグ", "円の面積を求めよ"])
+def test_a_short_shift_jis_file_is_japanese(load, text):
+    assert load(f"problem,n\r\n{text},7\r\n".encode("cp932")) == [{"problem": text, "n": 7}]
+
+
 def test_a_sign_or_a_line_break_may_span_two_chunks(load, monkeypatch):
     for size in range(20, 50):
         monkeypatch.setattr("plumbing.data.files.CHUNK", size)
@@ -322,7 +327,7 @@ REFUSED = {
     "ragged columns": ("json", '{"q": [1, 2], "a": [1]}', "unequal lengths"),
     "deep struct": ("parquet", [{"q": json.loads('{"a":' * 70 + "1" + "}" * 70)}], "64 deep"),
     "not parquet": ("parquet", "q,answer\n", "not a whole Parquet file"),
-    "not gzip": ("jsonl.gz", '{"q": 1}', "Not a gzipped file"),
+    "not gzip": ("jsonl.gz", json.dumps(ROWS), "Not a gzipped file"),
     "cut gzip": ("csv.gz", gzip.compress(CSV.encode())[:-9], "ended before"),
     "not bz2": ("csv.bz2", CSV, "Invalid data"),
     "not xz": ("csv.xz", CSV, "not supported"),

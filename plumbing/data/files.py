@@ -1,18 +1,16 @@
 """A file's rows, whatever its format, its compression and its encoding."""
 
-import bz2
-import codecs
-import gzip
 import io
-import lzma
+import re
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import chardet
 import pyarrow.parquet
+from xopen import xopen
 
 from plumbing.data import values
 from plumbing.data.csv_rows import read_csv
@@ -21,9 +19,9 @@ from plumbing.data.names import SUFFIXES, file_type, is_data, split_named
 from plumbing.data.values import Row
 from plumbing.messages import UserError, say, shorten
 
-WIDE = "utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be".split()
-CODE_PAGES = [f"cp{n}" for n in (874, 932, 949, *range(1250, 1258))] + ["gb18030", "big5"]
-# A few signs, such as the ² of x², fit many code pages. The commonest then wins.
+ENCODINGS = "utf-8 utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be gb18030 big5".split()
+ENCODINGS += [f"cp{number}" for number in (874, 932, 949, *range(1250, 1258))]
+# Lone accents and signs fit many code pages: chardet takes the × of a times table for Thai.
 LEAD: dict[str | None, float] = {"Windows-1252": 0.035}
 CHUNK = 2**20  # bytes
 BATCH_ROWS = 1_000
@@ -34,7 +32,7 @@ def read_rows(path: Path) -> Iterator[Row]:
         if path.suffix.lower() == ".zip":
             yield from _zipped_rows(path)
         else:
-            with _open(path) as file:
+            with xopen(path, "rb", threads=0) as file:
                 yield from _rows(file, str(path))
     except UnicodeError:
         raise UserError(f"{path} is not text in one known encoding. Save it as UTF-8.") from None
@@ -42,21 +40,10 @@ def read_rows(path: Path) -> Iterator[Row]:
         raise UserError(f"{path} does not fit in memory. Save a part of it as JSONL.") from None
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a whole Parquet file: {error}") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+    except UserError:
+        raise
+    except Exception as error:  # each decompressor has a type of its own
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', '') or error}.") from None
-
-
-def _open(path: Path) -> Any:
-    match path.suffix.lower():
-        case ".gz":
-            return gzip.open(path)
-        case ".xz":
-            return lzma.open(path)
-        case ".bz2":
-            return bz2.open(path)
-        case ".zst":
-            return pyarrow.CompressedInputStream(path.open("rb"), "zstd")
-    return path.open("rb")
 
 
 def _zipped_rows(path: Path) -> Iterator[Row]:
@@ -115,54 +102,35 @@ def arrow_rows(batches: Iterable[Any], where: str) -> Iterator[Row]:
 
 def _lines(file: Any, name: str) -> Iterator[str]:
     """The file's lines. One that is too long for a row is refused before it fills the memory."""
-    # A .json file may be a single line of many rows. There, the limit is for each string.
-    mark = '"' if file_type(name) == ".json" else "\n"
-    pending: list[str] = []
-    number, size = 1, 0
-    for text in _decoded(file, name):
-        size = len(text) - text.rfind(mark) if mark in text else size + len(text)
-        if size > values.MAX_ROW_SIZE:
+    encoding = _encoding(file, name)
+    file.seek(0)
+    next_line = partial(io.TextIOWrapper(file, encoding).readline, values.MAX_ROW_SIZE + 1)
+    for number, line in enumerate(iter(next_line, ""), 1):
+        # A .json file may be a single line of many rows. There, the limit is for each string.
+        if len(line) > values.MAX_ROW_SIZE and not (file_type(name) == ".json" and '"' in line):
             raise UserError(f"{name}, line {number}: {values.too_large()}")
-        *ended, rest = text.split("\n")
-        for end in ended:
-            line = "".join([*pending, end, "\n"])
-            pending = []
-            number += 1
-            yield line.removeprefix("\ufeff")  # `cat` leaves one at each seam
-        pending.append(rest)
-    if any(pending):
-        yield "".join(pending).removeprefix("\ufeff")
+        yield line.removeprefix("\ufeff")  # `cat` leaves one at each seam
 
 
-def _decoded(file: Any, name: str) -> Iterator[str]:
-    """Text, piece by piece, with \\n for each line break. The first accent may come very late."""
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    chunk = file.read(CHUNK)
-    while chunk and chunk.isascii() and b"\0" not in chunk:
-        yield newlines.decode(chunk.decode())
-        chunk = file.read(CHUNK)
-    chunk += file.read(CHUNK)
-    decoder = codecs.getincrementaldecoder(_encoding(chunk, name))()
-    while chunk:
-        yield newlines.decode(decoder.decode(chunk))
-        chunk = file.read(CHUNK)
-    yield newlines.decode(decoder.decode(b"", final=True), final=True)
+def _encoding(file: Any, name: str) -> str:
+    sample = file.read(CHUNK)
+    while sample and sample.isascii() and b"\0" not in sample:  # the first accent may come late
+        sample = file.read(CHUNK)
+    sample += file.read(CHUNK)
 
-
-def _encoding(sample: bytes, name: str) -> str:
-    if b"\0" in sample or sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return chardet.detect(sample, include_encodings=WIDE)["encoding"] or "utf-8"
-    # UTF-8 with a stray byte is refused. As a code page, every other sign would be garbled.
-    signs = [sign for sign in sample.decode(errors="replace") if sign > "\x7f"]
-    if 2 * signs.count("\ufffd") <= len(signs):
-        return "utf-8"
-
-    lines = [line for line in sample.splitlines(keepends=True) if not line.isascii()]
+    if b"\0" not in sample:  # or it is UTF-16 or UTF-32
+        sample = b"".join(line for line in sample.splitlines(True) if not line.isascii())
+        # UTF-8 with a stray byte is refused. As a code page, every other sign would be garbled.
+        signs = [sign for sign in sample.decode(errors="replace") if sign > "\x7f"]
+        if 2 * signs.count("\ufffd") <= len(signs):
+            return "utf-8"
     guesses = chardet.detect_all(
-        b"".join(lines), ignore_threshold=True, include_encodings=CODE_PAGES, prefer_superset=True
+        sample, ignore_threshold=True, include_encodings=ENCODINGS, prefer_superset=True
     )
-    best = max(guesses, key=lambda guess: guess["confidence"] + LEAD.get(guess["encoding"], 0))
-    encoding = best["encoding"] or "utf-8"
-    example = shorten(lines[0].decode(encoding, "replace").strip(), 100)
-    say(f"{name} is not UTF-8, and is read as {encoding}: {example}")
+    if not re.search(rb"[\x80-\xff]{3}", sample):  # no word of another script
+        guesses.sort(key=lambda guess: -guess["confidence"] - LEAD.get(guess["encoding"], 0))
+    encoding = guesses[0]["encoding"] or "utf-8"
+    if not encoding.lower().startswith("utf"):
+        example = shorten(sample.splitlines()[0].decode(encoding, "replace").strip(), 100)
+        say(f"{name} is not UTF-8, and is read as {encoding}: {example}")
     return encoding

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from importlib import import_module
 from math import inf  # in this package, the name `math` is a layout's
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 from plumbing.data.values import Row
 from plumbing.messages import UserError, choices
