@@ -8,6 +8,7 @@ import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import datasets
 import pyarrow
@@ -26,8 +27,6 @@ COMMIT = "a" * 40
 def offline(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "assets")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
@@ -45,7 +44,7 @@ class Hub(BaseHTTPRequestHandler):
             siblings = [{"rfilename": name} for name in self.server.files]
             body = json.dumps({"id": "a/b", "sha": COMMIT, "siblings": siblings}).encode()
         else:
-            body = self.server.files[self.path.partition(f"{COMMIT}/")[2]]
+            body = self.server.files[unquote(self.path).partition(f"{COMMIT}/")[2]]
         refused = self.server.gated and "/resolve/" in self.path
         self.send_response(401 if refused else 200)
         self.send_header("X-Error-Code" if refused else "X-Other", "GatedRepo")
@@ -336,3 +335,7 @@ def test_unreachable_dataset_names_what_to_use_instead(hub, source, task, remedy
     hub.stop()
     with pytest.raises(UserError, match=f"Cannot load the dataset .*{remedy}"):
         load_problems(source, task)
+
+
+def test_a_file_name_is_not_taken_for_a_pattern(dataset):
+    assert questions(dataset("train[1].csv", "test.csv")) == ["train[1].csv"]

@@ -1,10 +1,11 @@
 """A dataset on the hub, or a folder laid out like one: which files a split has, and their rows."""
 
-import json
+import glob
 import re
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from plumbing.data.names import SOURCES, SUFFIXES, Source, is_data, split_named
 from plumbing.data.values import Row
 from plumbing.messages import UserError, choices
 
-Fetch = Callable[[str], Path]  # from a file's name in the dataset to its place on disk
+Fetch = Callable[[list[str]], list[Path]]  # from names in the dataset to places on disk
 
 
 def dataset_rows(source: Source, for_eval: bool) -> Iterable[Row]:
@@ -25,7 +26,7 @@ def dataset_rows(source: Source, for_eval: bool) -> Iterable[Row]:
         config, files = _choose_files(source, for_eval, names, fetch)
         # Our reader takes all that it can, since `datasets` would read a CSV file's 007 as 7.
         if files and not any(name.endswith(".arrow") for name in files):
-            return chain.from_iterable([read_rows(fetch(name)) for name in files])
+            return chain.from_iterable(map(read_rows, fetch(files)))
         return _arrow_dataset_rows(source, for_eval, names, config)
     except UserError:
         raise
@@ -37,7 +38,7 @@ def dataset_rows(source: Source, for_eval: bool) -> Iterable[Row]:
 
 def folder_files(source: Source, for_eval: bool) -> list[Path]:
     names, fetch = _listing(source.hub_id)
-    return [fetch(name) for name in _choose_files(source, for_eval, names, fetch)[1]]
+    return fetch(_choose_files(source, for_eval, names, fetch)[1])
 
 
 def _remedy(source: Source, error: Exception) -> str:
@@ -57,41 +58,35 @@ def _remedy(source: Source, error: Exception) -> str:
 
 
 def _listing(hub_id: str) -> tuple[list[str], Fetch]:
-    """A dataset's file names, and how to get one."""
+    """A dataset's file names, and how to get some."""
     if Path(hub_id).is_dir():
-        return _names_in(Path(hub_id)), Path(hub_id).joinpath
-    # The hub's list is kept: without it, some of a split's files could pass for all of them.
-    kept = hub.cached_assets_path("nano-grpo", *hub_id.split("/")) / "files.json"
-    options: dict[str, Any] = {"repo_type": "dataset"}
+        return _names_in(Path(hub_id)), lambda wanted: [Path(hub_id, name) for name in wanted]
+    download = partial(hub.snapshot_download, hub_id, repo_type="dataset")
     try:
-        info = hub.HfApi().dataset_info(hub_id, timeout=5)
-        commit, names = info.sha, sorted(file.rfilename for file in info.siblings or ())
+        files = hub.HfApi().dataset_info(hub_id, timeout=5).siblings or []
+        names = sorted(file.rfilename for file in files)
     except Exception:
-        options["local_files_only"] = True
-        commit, names = _cached_listing(hub_id, kept)
+        download = partial(download, local_files_only=True)
+        names = _cached_names(hub_id)
         if not names and not hub.is_offline_mode():  # offline, `datasets` may have its own copy
             raise
-    else:
-        with suppress(OSError):  # a cache may be read-only
-            kept.write_text(json.dumps([commit, names]))
-    return names, lambda name: Path(hub.hf_hub_download(hub_id, name, revision=commit, **options))
+
+    def fetch(wanted: list[str]) -> list[Path]:
+        folder = download(allow_patterns=list(map(glob.escape, wanted)))
+        return [Path(folder, name) for name in wanted]
+
+    return names, fetch
 
 
-def _cached_listing(hub_id: str, kept: Path) -> tuple[str, list[str]]:
-    """The commit and file names of our last download or of `hf download`'s, whichever is later."""
-    commit, names = json.loads(kept.read_text()) if kept.exists() else ("", [])
-    options: dict[str, Any] = {"repo_type": "dataset", "local_files_only": True}
+def _cached_names(hub_id: str) -> list[str]:
+    """The hub's list at the last download. Without it, part of a split could pass for all."""
     try:
-        snapshot = Path(hub.snapshot_download(hub_id, ignore_patterns="*", **options))
-    except FileNotFoundError:
-        return commit, names
-    if names and (snapshot.name == commit or snapshot.stat().st_mtime < kept.stat().st_mtime):
-        return commit, names
-    try:
-        names = sorted(file.path for file in hub.get_cached_repo_tree(hub_id, repo_type="dataset"))
+        return sorted(file.path for file in hub.get_cached_repo_tree(hub_id, repo_type="dataset"))
     except hub.errors.CachedRepoTreeNotFoundError:  # an older client keeps no list
-        names = _names_in(snapshot)
-    return snapshot.name, names
+        with suppress(FileNotFoundError):
+            folder = hub.snapshot_download(hub_id, repo_type="dataset", local_files_only=True)
+            return _names_in(Path(folder))
+    return []
 
 
 def _names_in(folder: Path) -> list[str]:
@@ -102,7 +97,7 @@ def _choose_files(
     source: Source, for_eval: bool, names: list[str], fetch: Fetch
 ) -> tuple[str | None, list[str]]:
     """The config that is meant, and the files of its split."""
-    card = hub.metadata_load(fetch("README.md")) if "README.md" in names else None
+    card = hub.metadata_load(fetch(["README.md"])[0]) if "README.md" in names else None
     listed = (card or {}).get("configs") or ()
     configs = {str(entry["config_name"]): entry for entry in listed if isinstance(entry, dict)}
     configs = configs or {"default": {}}
