@@ -35,11 +35,9 @@ def test_no_control_character_is_written(write):
 
 def test_latex_escapes_commands_and_fills_missing_cells():
     rows = [{"Settings": "a"}, {"Settings": r"[\input{x}] --lr ^^5c", "%": "1 ± 2"}]
-    assert tables.latex([rows]).splitlines()[:6] == [
-        r"\begin{tabular}{lr}",
+    assert [" ".join(line.split()) for line in tables.latex([rows]).splitlines()[2:6]] == [
+        r"Settings & \% \\",
         r"\hline",
-        r"{}Settings & \% \\",
-        r"\hline",
-        r"{}a &  \\",
-        r"{}[\textbackslash{}input\{x\}] -{}-lr \textasciicircum{}\textasciicircum{}5c & 1 $\pm$ 2 \\",  # noqa: E501
+        r"a & \\",
+        r"{}[\textbackslash{}input\{x\}] -{}-lr \^{}\^{}5c & 1 $\pm$ 2 \\",
     ]

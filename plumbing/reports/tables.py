@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tabulate import tabulate
+from tabulate import LATEX_ESCAPE_RULES, tabulate
 
 from plumbing.messages import printable
 
@@ -21,16 +21,7 @@ MARKDOWN = re.compile(
     """,
     re.VERBOSE,
 )
-LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "^": r"\textasciicircum{}",
-    "~": r"\textasciitilde{}",
-    "`": r"\textasciigrave{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-}
+LATEX = LATEX_ESCAPE_RULES | {"`": r"\textasciigrave{}", "|": r"\textbar{}", "±": r"$\pm$"}
 
 
 def _one_line(cell: object) -> str:
@@ -44,7 +35,8 @@ def _in_markdown(cell: object) -> str:
 
 def _in_latex(cell: object) -> str:
     text = "".join(LATEX.get(character, character) for character in _one_line(cell))
-    return re.sub("-(?=-)", "-{}", text)  # two hyphens would become a dash
+    # Braces stop two hyphens becoming a dash, and a row's first [ or * joining the last row's \\.
+    return re.sub(r"(?<=-)(?=-)|^(?=[\[*])", "{}", text)
 
 
 def _in_spreadsheet(cell: object) -> str:
@@ -65,14 +57,13 @@ def _grid(table: Table, write: Callable[[object], str]) -> list[list[str]]:
     return grid
 
 
-def _page(page: Page, write: Callable[[object], str]) -> str:
+def _page(page: Page, write: Callable[[object], str], style: str = "github") -> str:
     blocks = []
     for block in page:
         if isinstance(block, str):
             blocks.append(write(block))
         else:
-            grid = _grid(block, write)
-            blocks.append(tabulate(grid, "firstrow", "github", disable_numparse=True))
+            blocks.append(tabulate(_grid(block, write), "firstrow", style, disable_numparse=True))
     return "\n\n".join(blocks) + "\n"
 
 
@@ -86,18 +77,7 @@ def markdown(page: Page) -> str:
 
 def latex(page: Page) -> str:
     """Paragraphs and `tabular`s, which need no package."""
-    blocks = []
-    for block in page:
-        if isinstance(block, str):
-            blocks.append(_in_latex(block))
-            continue
-        grid = _grid(block, _in_latex)
-        # Without the braces, a row that starts with [ or * would be an argument of the last \\.
-        heading, *rows = ["{}" + " & ".join(cells) + r" \\" for cells in grid]
-        alignment = "l" + "r" * (len(grid[0]) - 1)
-        lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", heading, r"\hline", *rows]
-        blocks.append("\n".join([*lines, r"\hline", r"\end{tabular}", r"\medskip"]))
-    return "\n\n".join(blocks) + "\n"
+    return _page(page, _in_latex, "latex_raw").replace(r"\end{tabular}", r"\end{tabular}\medskip")
 
 
 def spreadsheet(table: Table) -> str:
