@@ -197,7 +197,38 @@ def test_humaneval_is_its_lone_test_split(hub):
     test = "def check(candidate):\n    assert candidate(1) == 2\n"
     row = {"prompt": 'def f(x):\n    """Add 1."""\n', "test": test, "entry_point": "f"}
     hub.files = {"openai_humaneval/test-00000-of-00001.jsonl": json.dumps(row).encode()}
-    assert load_problems("humaneval", "code").problems[0]["tests"]["fn_name"] == "f"
+    [problem] = load_problems("humaneval", "code", for_eval=True).problems
+    assert problem["tests"]["fn_name"] == "f"
+    with pytest.raises(UserError, match=r"pass openai/openai_humaneval::test\.$"):
+        load_problems("humaneval", "code")
+    asked = load_problems("openai/openai_humaneval::test", "code")
+    assert (asked.name, asked.problems) == ("humaneval", [problem])
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "split"),
+    [
+        ("test.csv", None, "test"),
+        ("eval/a.jsonl", None, "test"),
+        ("data/test_hard-00000-of-00001.parquet", None, "test_hard"),
+        ("a.csv", [{"config_name": "en", "data_files": {"Test": "a.csv"}}], "Test"),
+    ],
+)
+def test_a_lone_test_split_is_trained_on_only_by_name(dataset, name, card, split):
+    source = dataset(name, card=card)
+    with pytest.raises(UserError, match=f"only split of sums is '{split}'.*sums::{split}"):
+        questions(source)
+    assert questions(source, for_eval=True) == questions(f"{source}::{split}") == [name]
+
+
+def test_a_saved_test_split_is_trained_on_only_by_name(tmp_path):
+    rows = datasets.Dataset.from_list([json.loads(content("a"))], split="test")
+    rows.save_to_disk(tmp_path / "bare")
+    datasets.DatasetDict(test=rows).save_to_disk(tmp_path / "whole")
+    for folder in (tmp_path / "bare", tmp_path / "whole"):
+        with pytest.raises(UserError, match="only split"):
+            questions(str(folder))
+        assert questions(f"{folder}::test") == ["a"]
 
 
 def test_compressed_shard_leaves_the_values_of_its_split_as_they_are(tmp_path):

@@ -3,12 +3,11 @@
 import glob
 import re
 import textwrap
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub as hub
 
@@ -18,13 +17,15 @@ from plumbing.data.values import Row
 from plumbing.messages import UserError, choices
 
 Fetch = Callable[[list[str]], list[Path]]  # from names in the dataset to places on disk
+Splits = dict[str, list[str]]  # the names of each one's files
 
 
 def dataset_rows(source: Source, for_eval: bool) -> Iterable[Row]:
     try:
         names, fetch = _listing(source.hub_id)
-        config, files = _choose_files(source, for_eval, names, fetch)
+        config, splits = _choose_config(source, names, fetch)
         # Our reader takes all that it can, since `datasets` would read a CSV file's 007 as 7.
+        files = splits[_choose_split(source, for_eval, splits)] if splits else []
         if files and not any(name.endswith(".arrow") for name in files):
             return chain.from_iterable(map(read_rows, fetch(files)))
         return _arrow_dataset_rows(source, for_eval, names, config)
@@ -38,7 +39,10 @@ def dataset_rows(source: Source, for_eval: bool) -> Iterable[Row]:
 
 def folder_files(source: Source, for_eval: bool) -> list[Path]:
     names, fetch = _listing(source.hub_id)
-    return fetch(_choose_files(source, for_eval, names, fetch)[1])
+    if _is_saved(names):
+        return fetch([name for name in names if name.endswith(".arrow")])
+    splits = _choose_config(source, names, fetch)[1]
+    return fetch(splits[_choose_split(source, for_eval, splits)])
 
 
 def _remedy(source: Source, error: Exception) -> str:
@@ -93,10 +97,8 @@ def _names_in(folder: Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.glob("**/*") if path.is_file())
 
 
-def _choose_files(
-    source: Source, for_eval: bool, names: list[str], fetch: Fetch
-) -> tuple[str | None, list[str]]:
-    """The config that is meant, and the files of its split."""
+def _choose_config(source: Source, names: list[str], fetch: Fetch) -> tuple[str | None, Splits]:
+    """The config that is meant, and its splits, where the names of the files tell them."""
     card = hub.metadata_load(fetch(["README.md"])[0]) if "README.md" in names else None
     listed = (card or {}).get("configs") or ()
     configs = {str(entry["config_name"]): entry for entry in listed if isinstance(entry, dict)}
@@ -105,13 +107,10 @@ def _choose_files(
         name for name, entry in configs.items() if name == "default" or entry.get("default")
     ]
     config = source.config or next(iter(defaults), None)
-    if not names:
-        return config, []
+    if not names or _is_saved(names):
+        return config, {}
     config = _pick(configs, config, "config", f"{source.hub_id}:CONFIG")
-    if _is_saved(names):
-        return config, [name for name in names if name.endswith(".arrow")]
-    splits = _splits(names, configs[config])
-    return config, _choose_split(source, for_eval, splits) if splits else []
+    return config, _splits(names, configs[config])
 
 
 def _is_saved(names: list[str]) -> bool:
@@ -128,23 +127,31 @@ def _arrow_dataset_rows(
         loaded = datasets.load_from_disk(source.hub_id)
     else:  # the config is named, since offline None is whichever is in the cache
         loaded = datasets.load_dataset(source.hub_id, config)
-    chosen = _choose_split(source, for_eval, loaded) if isinstance(loaded, dict) else loaded
+    splits = loaded if isinstance(loaded, dict) else {str(loaded.split or "train"): loaded}
+    chosen = splits[_choose_split(source, for_eval, splits)]
     if chosen.builder_name == "csv" and not _is_saved(names):
         raise FileNotFoundError("`datasets` has only its own copy of the CSV, where 007 is 7")
     return arrow_rows(chosen.with_format("arrow").iter(BATCH_ROWS), source.hub_id)
 
 
-def _choose_split(source: Source, for_eval: bool, splits: Mapping[str, Any]) -> Any:
+def _choose_split(source: Source, for_eval: bool, splits: Collection[str]) -> str:
     usual = ("test", "validation", "train") if for_eval else ("train",)
-    name = source.split or next((name for name in usual if name in splits), None)
-    return splits[_pick(splits, name, "split", f"{source.hub_id}:{source.config or ''}:SPLIT")]
+    wanted = source.split or next((name for name in usual if name in splits), None)
+    place = f"{source.hub_id}:{source.config or ''}"
+    split = _pick(splits, wanted, "split", f"{place}:SPLIT")
+    if not wanted and not for_eval and split_named(Path(split)) == "test":
+        raise UserError(
+            f"The only split of {source.name} is {split!r}, and a model that trains on it cannot "
+            f"be scored on it. To train on it all the same, pass {place}:{split}."
+        )
+    return split
 
 
-def _splits(names: list[str], config: Row) -> dict[str, list[str]]:
+def _splits(names: list[str], config: Row) -> Splits:
     """The files of each split, by the card's config or else by their names."""
     folder = Path(config.get("data_dir", ""))
     files = [name for name in names if is_data(name) and Path(name).is_relative_to(folder)]
-    splits: dict[str, list[str]] = {}
+    splits: Splits = {}
     if config.get("data_files"):
         from datasets.data_files import sanitize_patterns
         from fsspec.utils import glob_translate
