@@ -74,6 +74,27 @@ def test_a_comma_marks_thousands_only_if_something_else_parts_the_numbers(text, 
         countdown_row({"nums": "1,000,25,5", "target": 5})
 
 
+@pytest.mark.parametrize(
+    ("nums", "target", "reason"),
+    [
+        ([10**9 + 3**n for n in range(30)], 5, "more than 16 numbers"),
+        ("7 " * 17, 5, "more than 16 numbers"),
+        ([1, -(10**12)], 5, "more than 12 digits"),
+        ([1, 10**5_000], 5, "more than 12 digits"),
+        ([1, 2], "9" * 5_000, "more than 12 digits"),
+    ],
+    ids=["list", "text", "negative", "huge", "huge text"],
+)
+def test_countdown_row_of_very_many_or_huge_numbers_is_dropped(nums, target, reason):
+    with pytest.raises(UnusableRow, match=reason):
+        countdown_row({"nums": nums, "target": target})
+
+
+def test_countdown_row_at_the_limits_is_read():
+    nums = [10**12 - 3**n for n in range(16)]
+    assert countdown_row({"nums": " ".join(map(str, nums)), "target": 5})["nums"] == nums
+
+
 def test_wordle_word_is_five_lower_case_letters():
     assert wordle_row({"word": " HEART "}) == {"word": "heart"}
     for word in ["hearts", "café!", None]:

@@ -15,7 +15,9 @@ from plumbing.training.protocols import Problem
 
 NEEDS = "nums and target"
 THOUSANDS = r"[1-9]\d{0,2}(?:,\d{3})+"
-WHOLE = re.compile(rf"([-+]?(?:{THOUSANDS}|\d{{1,18}}))(?:\.00?)?")
+WHOLE = re.compile(rf"([-+]?(?:{THOUSANDS}|\d+))(?:\.00?)?")
+MAX_NUMBERS = 16  # each one doubles the time and memory that finding a puzzle's `kind` takes
+MAX_DIGITS = 12
 TABLE_PER_KIND = 150
 TABLE_MIN_PUZZLES = 2_000  # a smaller source cannot spare 300
 TABLE_MAX_SEARCHED = 10_000  # bounds the work on a source that lacks one of the kinds
@@ -33,6 +35,8 @@ def to_problem(row: Row, columns: Columns) -> Problem:
         nums = _split(nums)
     if not isinstance(nums, list | tuple) or len(nums) < 2:
         raise UnusableRow("nums is not a list of two or more numbers")
+    if len(nums) > MAX_NUMBERS:
+        raise UnusableRow(f"more than {MAX_NUMBERS} numbers")
     puzzle = {"nums": [_whole(number) for number in nums], "target": _whole(row.get("target"))}
     return labelled(puzzle) | labels(row, skip=("nums", "numbers", "target", "answer", "solution"))
 
@@ -56,12 +60,14 @@ def _split(text: str) -> list[str]:
 
 
 def _whole(value: Any) -> int:
-    if type(value) is int:
-        return value
-    match = WHOLE.fullmatch(str(value).strip())
-    if not match:
-        raise UnusableRow("nums or target is not a whole number")
-    return int(match[1].replace(",", ""))
+    if type(value) is not int:
+        match = WHOLE.fullmatch(str(value).strip())
+        if not match:
+            raise UnusableRow("nums or target is not a whole number")
+        value = float(match[1].replace(",", ""))  # int() refuses very long text
+    if abs(value) >= 10**MAX_DIGITS:
+        raise UnusableRow(f"a number of more than {MAX_DIGITS} digits")
+    return int(value)
 
 
 def labelled(puzzle: Problem) -> Problem:
