@@ -7,6 +7,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import tracemalloc
 import zipfile
 
@@ -393,14 +394,32 @@ def test_csv_cell_may_be_longer_than_pythons_default_limit(load):
     assert load(rows) == rows
 
 
+@pytest.mark.parametrize("task", ["math", "mine.py"])
+@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize("gold", ["3,5", "1.250,50", "-0,125", "1 250,5", "12,5 %", "€3,50"])
+def test_a_decimal_comma_is_named(load, capsys, task, suffix, gold):
+    assert load([{"question": "How much?", "answer": gold}], suffix, task)[0]["answer"] == gold
+    assert f"{gold}, may hold a spreadsheet's decimal comma" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
-    ("separator", "answer", "warned"),
-    [(";", "1,125", True), (",", '"1,125"', False), (",", "2-Jan", True), (";", "2-x", False)],
+    ("text", "task", "warning"),
+    [
+        ("question;solution\nHow much?;1,125", "math", "decimal comma"),
+        ('question,answer\nHow much?,"1,125"', "math", None),
+        ("question;answer\nHow much?;1,250,000", "math", None),
+        ("question;answer\nWhere?;(3,5)", "math", None),
+        ("question;answer\nFind all roots.;3,5", "math", None),
+        ("question;answer\nHow much?;2-x", "math", None),
+        ("question,answer\nHow much?,1.23457E+11", "math", "rounding"),
+        ("question,answer\nHow much?,2-Jan", "mine.py", "date"),
+        ("question,answer\nHow much?,#DIV/0!", "mine.py", "error"),
+    ],
 )
 def test_an_answer_that_a_spreadsheet_may_have_altered_gets_a_warning(
-    tmp_path, capsys, separator, answer, warned
+    load, capsys, text, task, warning
 ):
-    (tmp_path / "a.csv").write_text(f"Question{separator}Answer\nHow much?{separator}{answer}\n")
-    (problem,) = load_problems(str(tmp_path / "a.csv"), "math").problems
-    assert problem["answer"] == answer.strip('"')
-    assert ("spreadsheet" in capsys.readouterr().out) == warned
+    assert len(load(text, task=task)) == 1
+    assert re.findall(r"spreadsheet's (.*?)\.", capsys.readouterr().out) == (
+        [warning] if warning else []
+    )

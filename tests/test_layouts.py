@@ -395,3 +395,57 @@ def test_math_keeps_labels_and_leaves_solutions(level, number):
     kept = {"problem": "Why?", "answer": "1", "type": "Algebra", "unique_id": 0}
     row = kept | {"level": level, "solution": "Because.", "essay": "long " * 50}
     assert math_row(row) == kept | {"level": number, "subject": "Algebra"}
+
+
+DATES = ["1/2/2026", "1/2/26 0:00", "2026-01-03 00:00:00", "2026-01-03T00:00:00", "02.01.2026"]
+DATES += ["Mar-32", "2-Jan", "02-janv.", "01. Feb", "3-Okt-26", "1月2日"]
+
+
+@pytest.mark.parametrize("gold", [*DATES, "#N/A", "#DIV/0!", "#NAME?", "#WERT!", "Err:502"])
+def test_a_spreadsheets_date_or_error_is_no_answer(gold):
+    with pytest.raises(UnusableRow, match="spreadsheet"):
+        math_row({"problem": "Simplify 2/4.", "answer": gold})
+
+
+@pytest.mark.parametrize("gold", ["1/2", "1 1/2", "1.5", "1-2", "2-x", "4-gon", "June 20", "#3"])
+def test_an_answer_that_is_only_like_a_date_stays(gold):
+    assert math_row({"problem": "Why?", "answer": gold})["answer"] == gold
+
+
+def test_a_date_answers_a_question_that_asks_for_one():
+    row = {"problem": "What date is a day after 1/1/2026?", "answer": "1/2/2026"}
+    assert math_row(row) == row
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"incorrect_answer_1": "iron", "incorrect_answer_2": "tin"},
+        {"distractor1": "iron", "distractor2": "tin"},
+        {"incorrect_answers": ["iron", "tin"]},
+        {"wrong_a": "iron", "wrong_b": "tin"},
+        {"option_1": "iron", "option_2": "argon"},
+    ],
+)
+def test_options_that_would_not_reach_the_prompt_are_refused(wrong):
+    row = {"question": "Which of these is a gas?", "correct_answer": "argon", "is_wrong": 0}
+    with pytest.raises(UserError, match=f"options in {', '.join(wrong)} would not reach"):
+        math_row(row | wrong)
+    assert math_row(row | wrong | {"options": ["iron", "argon"]})["answer"] == ["B", "argon"]
+    assert math_row(row | dict.fromkeys(wrong))["answer"] == "argon"
+
+
+@pytest.mark.parametrize(
+    ("ability", "gold"),
+    [
+        (None, '{"inputs": ["3 4"], "outputs": ["12"]}'),
+        (None, '[{"input": "3 4", "output": "12"}]'),
+        (None, '["assert f(3, 4) == 12", "assert f(1, 1) == 1"]'),
+        (None, "def check(f):\n    assert f(3, 4) == 12"),
+        ("code", "eJxrYJmqyMAAAAxLAXk="),
+    ],
+)
+def test_a_code_row_is_no_math_problem(ability, gold):
+    row = {"prompt": chat("Multiply."), "ability": ability, "reward_model": {"ground_truth": gold}}
+    with pytest.raises(UnusableRow, match="a code problem"):
+        math_row(row)

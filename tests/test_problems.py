@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -153,3 +154,20 @@ def test_forked_task_gets_the_layout_of_a_short_name_and_otherwise_its_own_colum
     assert load_problems(save(rows), "fork.py").problems == rows
     reshaped = load_problems(f"gsm8k={save(rows)}", "fork.py").problems
     assert reshaped == [{"problem": "Eggs?", "answer": "18"}]
+
+
+@pytest.mark.parametrize(
+    ("system", "ending", "named"),
+    [
+        ("Give the result as `#### <answer>`.", "", "####"),
+        ("", " End with #### and the number.", "####"),
+        ("Reply in <answer> tags.", "", "<answer>"),
+        ("", ' Write it after "Answer:".', "Answer:"),
+        ("#### Rules", " Let's think step by step and output the final answer after `####`.", None),
+    ],
+)
+def test_a_request_for_a_second_answer_format_is_named(save, capsys, system, ending, named):
+    chat = [{"role": "system", "content": system}, {"role": "user", "content": f"9 * 6?{ending}"}]
+    load_problems(save([{"prompt": chat, "reward_model": {"ground_truth": "54"}}]), "math")
+    said = re.findall(r"another answer format, such as (\S+),", capsys.readouterr().out)
+    assert said == ([named] if named else [])

@@ -7,8 +7,9 @@ from itertools import chain, islice
 
 from plumbing.data import values
 from plumbing.data.names import file_type
+from plumbing.data.spreadsheets import WITH_SEMICOLONS, warn_of_altered
 from plumbing.data.values import USUAL_COLUMNS, Row, column_names, plain_value, tidy
-from plumbing.messages import UserError, say
+from plumbing.messages import UserError
 
 Cells = list[str]
 
@@ -51,9 +52,11 @@ def read_csv(lines: Iterator[str], name: str) -> list[Row]:
             "each double quote inside it must be doubled."
         ) from None
 
-    for column in set(names) - {"", "answer"}:
-        _convert_column(rows, column)
-    _warn_of_altered_answers(rows, name, delimiter)
+    for column in filter(None, names):
+        if delimiter == ";" and re.search("answer|solution|truth", column):
+            warn_of_altered([row[column] for row in rows], name, WITH_SEMICOLONS)
+        if column != "answer":
+            _convert_column(rows, column)
     return rows
 
 
@@ -74,18 +77,6 @@ def _convert_column(rows: list[Row], name: str) -> None:
     if converted:
         for row in rows:
             row[name] = converted.get(row[name])
-
-
-def _warn_of_altered_answers(rows: list[Row], name: str, delimiter: str) -> None:
-    altered = r"#[A-Z/0]+[!?]|\d+-[A-Z][a-z]{2}|\d\.\d+E\+\d+"
-    if delimiter == ";":
-        altered += r"|-?\d+,\d+"
-    odd = [row["answer"] for row in rows if re.fullmatch(altered, row.get("answer", ""))]
-    if odd:
-        say(
-            f"Warning: {len(odd)} answer(s) in {name}, such as {odd[0]}, look like a spreadsheet's "
-            "decimal comma, date, rounding or error. They are used as written: check them."
-        )
 
 
 def _find_header(lines: list[str], default: str) -> tuple[str, int, bool]:

@@ -97,6 +97,8 @@ def _apply(
             problems.append(layout.to_problem(waiting.popleft(), columns))
         except UnusableRow as error:
             dropped[error.args[0]] += 1
+    if hasattr(layout, "warn"):
+        layout.warn(problems, source)
     return problems, columns
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from plumbing.data.spreadsheets import warn_of_altered
 from plumbing.messages import UserError
 
 Row = dict[str, Any]
@@ -120,6 +121,7 @@ def own_rows(rows: Iterable[Row], source: str, dropped: Counter[str]) -> list[Ro
             if isinstance(answer, list | dict):
                 answer = json.dumps(answer, ensure_ascii=False)
             row["answer"] = str(answer).strip()
+        warn_of_altered([row["answer"] for row in filled], source)
     return [gaps | row for row in filled]
 
 

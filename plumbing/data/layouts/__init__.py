@@ -25,7 +25,8 @@ ID_COLUMN = re.compile(
 
 
 class Layout(Protocol):
-    """A layout may also define `reserved(problems)`: those that training must leave alone."""
+    """A layout may also define `reserved(problems)`, those that training must leave alone, and
+    `warn(problems, source)`, which tells the user what looks wrong with them."""
 
     NEEDS: str  # the columns that it asks for, in words
 

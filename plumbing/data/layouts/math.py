@@ -18,8 +18,9 @@ from typing import Any
 import regex
 
 from plumbing.data.layouts import ID_COLUMN, Columns, Row, labels, one_spaced, present
+from plumbing.data.spreadsheets import DATE, ERROR, warn_of_altered
 from plumbing.data.values import LOST_BACKSLASH, MAYBE_LOST_BACKSLASH, plain_value
-from plumbing.messages import UnusableRow, UserError
+from plumbing.messages import UnusableRow, UserError, say
 from plumbing.training.protocols import Problem
 
 NEEDS = "problem and answer, or other names that plumbing/data/layouts/math.toml lists"
@@ -54,6 +55,8 @@ def find_columns(rows: list[Row]) -> Columns:
     columns = {role: names for role, names in parts.items() if names or role in needed}
     if options and answer:
         columns |= _position_column(rows, columns)
+    elif question and answer:
+        _check_no_options_are_left(rows)
     if question and answer:
         _check_nothing_is_missing(rows, columns)
     return columns
@@ -135,6 +138,17 @@ def _option_columns(rows: list[Row], answer: list[str]) -> list[str]:
     return []
 
 
+def _check_no_options_are_left(rows: list[Row]) -> None:
+    """Without its options, "Which of these is a gas?" cannot be answered."""
+    names = sorted(map(str, set().union(*rows)))
+    left = _filled(rows, [name for name in names if re.fullmatch(KNOWN["unread_options"], name)])
+    if left:
+        raise UserError(
+            f"the options in {', '.join(left)} would not reach the prompt. Put all the options, "
+            "shuffled, in one column named `options`, or remove those columns."
+        )
+
+
 def _position_column(rows: list[Row], columns: Columns) -> Columns:
     """MMLU's answer 2 is its third option. Elsewhere, 2 is the option that reads `2`."""
     choices = []
@@ -206,6 +220,12 @@ def to_problem(row: Row, columns: Columns) -> Problem:
     options = _options(row, columns.get("options", []))
     column = _first_name(row, columns["answer"])
     answer = _answer(row.get(column), column, question)
+    if row.get("ability") in ("code", "coding") or re.match(KNOWN["tests"], str(answer)):
+        raise UnusableRow("a code problem, whose answer is its tests")
+    if ERROR.fullmatch(str(answer)):
+        raise UnusableRow("a spreadsheet's error for an answer")
+    if DATE.fullmatch(str(answer)) and not re.search(r"(?i)\bdate\b", question):
+        raise UnusableRow("a date for an answer, which a spreadsheet makes of a fraction")
     if "url" in row and "year" in row and isinstance(answer, str):
         answer = re.sub(r"^0+(?=\d+$)", "", answer)  # HuggingFaceH4's AIME writes 25 as 025
     if options:
@@ -222,6 +242,22 @@ def to_problem(row: Row, columns: Columns) -> Problem:
     if "type" in more and "level" in more:  # MATH's name for what MATH-500 calls subject
         more.setdefault("subject", more["type"])
     return {"problem": question, "answer": answer} | more
+
+
+def warn(problems: list[Problem], source: str) -> None:
+    """Of problems where a right reply may go unrewarded."""
+    answers, formats = [], []
+    for problem in problems:
+        if not re.search(KNOWN["asks_for_a_list"], problem["problem"]):
+            answers.append(str(problem["answer"]))
+        text = f"{problem.get('system', '')} {problem['problem']}"
+        formats += re.findall(KNOWN["other_formats"], text)[:1]
+    warn_of_altered(answers, source)
+    if formats:
+        say(
+            f"Warning: {len(formats):,} problem(s) in {source} ask for another answer format, such "
+            f"as {formats[0]}, and the math task rewards only \\boxed{{}}. Remove that request."
+        )
 
 
 def _question(row: Row, columns: Columns) -> tuple[str, str]:
