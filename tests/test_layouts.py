@@ -70,8 +70,12 @@ def test_countdown_row_without_whole_numbers_is_unusable(nums, target):
 )
 def test_a_comma_marks_thousands_only_if_something_else_parts_the_numbers(text, nums):
     assert countdown_row({"nums": text, "target": 5})["nums"] == nums
+
+
+@pytest.mark.parametrize("text", ["1,000,25,5", "25,100, 3", "[3, 75,100]", "1,000,250 , 3"])
+def test_commas_that_can_be_read_in_two_ways_are_not_guessed_at(text):
     with pytest.raises(UnusableRow, match="commas both part"):
-        countdown_row({"nums": "1,000,25,5", "target": 5})
+        countdown_row({"nums": text, "target": 5})
 
 
 @pytest.mark.parametrize(

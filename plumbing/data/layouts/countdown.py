@@ -47,12 +47,15 @@ def identity(problem: Problem) -> str:
 
 def _split(text: str) -> list[str]:
     """A comma is inside a number only if something else parts the numbers, as in `1,000, 25`."""
-    parts = [part.strip(",") for part in re.findall(r"[^\s;|\[\]()'\"]+", text)]
+    parts = re.findall(r"[^\s;|\[\]()'\"]+", text)
+    commas_part = any(part != part.strip(",") for part in parts)
     numbers = []
-    for part in filter(None, parts):
-        if len(parts) > 1 and re.fullmatch(THOUSANDS, part):
+    for part in [part.strip(",") for part in parts]:
+        is_one = len(parts) > 1 and re.fullmatch(THOUSANDS, part)
+        # In `25,100, 3`, the 100 may be a number of its own. The 000 of 1,000 cannot.
+        if is_one and not (commas_part and re.search(",[1-9]", part)):
             numbers.append(part)
-        elif re.search(r",0\d\d", part):
+        elif is_one or re.search(r",0\d\d", part):
             raise UnusableRow("commas both part the numbers and mark thousands")
         else:
             numbers += filter(None, part.split(","))
