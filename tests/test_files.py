@@ -311,7 +311,9 @@ def test_parquet_values_become_ones_that_json_can_hold(load):
     assert load([row], "parquet") == [{"day": "2024-01-02", "x": ""}]
 
 
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'3' * 64}\nsize 2845904\n"
 REFUSED = {
+    **{f"{end} pointer": (end, POINTER, "Git LFS pointer") for end in [*FORMATS, "csv.gz", "zip"]},
     "unquoted comma": ("csv", "q,answer\nx,1\nAdd 1, 2,3\n", "line 3: the row has 3 cells"),
     "open quote": ("csv", 'q,answer\nx,1\n"y,2\nz,3\n', "line 3: .*double quote"),
     "same name": ("csv", "q,Answer,answer\nx,1,2\n", "line 1: two columns are named 'answer'"),

@@ -29,6 +29,7 @@ BATCH_ROWS = 1_000
 
 def read_rows(path: Path) -> Iterator[Row]:
     try:
+        _check_is_no_pointer(path)
         if path.suffix.lower() == ".zip":
             yield from _zipped_rows(path)
         else:
@@ -44,6 +45,12 @@ def read_rows(path: Path) -> Iterator[Row]:
         raise
     except Exception as error:  # each decompressor has a type of its own
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', '') or error}.") from None
+
+
+def _check_is_no_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(100).startswith(b"version https://git-lfs"):
+            raise UserError(f"{path} is a Git LFS pointer, and not the data. Run `git lfs pull`.")
 
 
 def _zipped_rows(path: Path) -> Iterator[Row]:
