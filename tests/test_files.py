@@ -311,6 +311,18 @@ def test_parquet_values_become_ones_that_json_can_hold(load):
     assert load([row], "parquet") == [{"day": "2024-01-02", "x": ""}]
 
 
+def test_a_tool_or_a_call_from_parquet_has_only_its_own_parameters(load):
+    def row(name, parameter, **more):
+        schema = {"type": "object", "properties": {parameter: {"type": "string", **more}}}
+        tools = [{"type": "function", "function": {"name": name, "parameters": schema}}]
+        calls = [{"function": {"name": name, "arguments": {parameter: "x"}}}]
+        turn = {"role": "assistant", "content": None, "tools": tools, "tool_calls": calls}
+        return {"tools": tools, "chat": [turn], "notes": {"hint": more.get("description")}}
+
+    rows = [row("forecast", "city"), row("convert", "currency", description="A code.")]
+    assert load(rows, "parquet") == rows
+
+
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'3' * 64}\nsize 2845904\n"
 REFUSED = {
     **{f"{end} pointer": (end, POINTER, "Git LFS pointer") for end in [*FORMATS, "csv.gz", "zip"]},

@@ -25,6 +25,7 @@ ENCODINGS += [f"cp{number}" for number in (874, 932, 949, *range(1250, 1258))]
 LEAD: dict[str | None, float] = {"Windows-1252": 0.035}
 CHUNK = 2**20  # bytes
 BATCH_ROWS = 1_000
+TOOL = re.compile("tool|function|properties")  # in the name of a field that holds tools or calls
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -101,10 +102,27 @@ def arrow_rows(batches: Iterable[Any], where: str) -> Iterator[Row]:
                 columns[name] = column
         is_large = batch.nbytes > values.MAX_ROW_SIZE
         is_deep = str(batch.schema.types).count("<") >= values.MAX_NESTING
+        has_tools = TOOL.search(f"{list(columns)} {batch.schema.types}")
         for number, row in enumerate(pyarrow.table(columns).to_pylist(), done * BATCH_ROWS + 1):
             if is_large or is_deep:
                 values.check_size(row, f"{where}, row {number}")
-            yield row
+            yield _unpadded(row) if has_tools else row
+
+
+def _unpadded(value: Any, in_tool: bool = False) -> Any:
+    """Arrow gives each tool the parameters of all the others, as nulls, which a prompt would show.
+
+    Other nulls stay, since a task may look them up.
+    """
+    if isinstance(value, list):
+        return [_unpadded(item, in_tool) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {}
+    for name, item in value.items():
+        if item is not None or not in_tool:
+            kept[name] = _unpadded(item, in_tool or bool(TOOL.search(name)))
+    return kept
 
 
 def _lines(file: Any, name: str) -> Iterator[str]:
