@@ -171,3 +171,26 @@ def test_a_request_for_a_second_answer_format_is_named(save, capsys, system, end
     load_problems(save([{"prompt": chat, "reward_model": {"ground_truth": "54"}}]), "math")
     said = re.findall(r"another answer format, such as (\S+),", capsys.readouterr().out)
     assert said == ([named] if named else [])
+
+
+@pytest.mark.parametrize(
+    ("layout", "row", "values"),
+    [
+        ("math", {}, ["Why?", "1"]),
+        ("math", {"problem": "Why?", "answer": "proof"}, ["Why?", "1"]),
+        ("math", {"problem": "Why?", "answer": "1", "distractor1": "2"}, ["Why?", "1"]),
+        ("countdown", {}, [[1, 2], 3]),
+        ("wordle", {}, ["heart"]),
+        ("code", {}, ["Add one.", ["assert f(1) == 2"]]),
+    ],
+)
+def test_a_refusal_shows_the_lines_that_would_read_the_file(save, tmp_path, layout, row, values):
+    mine = dict(zip(["first", "second"], values))
+    with pytest.raises(UserError) as refusal:
+        load_problems(save([row | mine]), layout)
+    code = str(refusal.value).partition(".py file:")[2]
+    for column in mine:
+        code = code.replace("'...'", repr(column), 1)
+    (tmp_path / "reader.py").write_text(code)
+    [problem] = load_problems(str(tmp_path / "reader.py"), layout).problems
+    assert values[0] in problem.values()

@@ -7,10 +7,20 @@ from typing import NamedTuple
 from plumbing.data import layouts
 from plumbing.data.identity import Identity
 from plumbing.data.layouts import Columns, Layout, Row
+from plumbing.data.names import Source
 from plumbing.data.sources import find_source, source_rows
 from plumbing.data.values import own_rows, plain_newlines
 from plumbing.messages import UnusableRow, UserError
 from plumbing.training.protocols import Problem
+
+OWN_READER = """
+To read it your own way, put your columns in place of the dots, and pass this as a .py file:
+
+from plumbing.data import load_problems
+
+def problems():
+    rows = load_problems({source!r}, layout=None, for_eval={for_eval}).problems
+    return [{{{fields}}} for row in rows]"""
 
 
 class ProblemSet(NamedTuple):
@@ -36,11 +46,13 @@ def load_problems(
 
     dropped: Counter[str] = Counter()
     columns: Columns = {}
+    remedy = ""
     rows = source_rows(found, for_eval)
     if layout:
         if not keep_repeats and not found.is_python:
             rows = _without_repeats(rows, dropped)
-        problems, columns = _apply(layouts.load(layout), rows, source, dropped)
+        remedy = _own_reader(source, found, layout, for_eval)
+        problems, columns = _apply(layouts.load(layout), rows, source, dropped, remedy)
     elif found.is_python:
         problems = list(rows)
     else:
@@ -55,8 +67,19 @@ def load_problems(
         problems = _without_reserved(layout, problems, dropped)
     if not problems:
         reasons = ", ".join(f"{reason}: {count}" for reason, count in (+dropped).items())
-        raise UserError(f"{source} has no usable rows ({reasons or 'it is empty'}).")
+        if not reasons:
+            raise UserError(f"{source} has no usable rows (it is empty).")
+        raise UserError(f"{source} has no usable rows ({reasons}).{remedy}")
     return ProblemSet(found.name, problems, +dropped, layout, columns)
+
+
+def _own_reader(spec: str, source: Source, layout: str, for_eval: bool) -> str:
+    """The end of a refusal: the lines of Python that would give the layout what it needs."""
+    if source.is_python or (source.layout and not source.path):  # Python already, or one of ours
+        return ""
+    needed = layouts.load(layout).NEEDS.partition(",")[0].split(" and ")
+    fields = ", ".join(f"{name!r}: row['...']" for name in needed)
+    return OWN_READER.format(source=str(source.path or spec), for_eval=for_eval, fields=fields)
 
 
 def _without_repeats(rows: Iterable[Row], dropped: Counter[str]) -> list[Row]:
@@ -74,7 +97,7 @@ def _without_repeats(rows: Iterable[Row], dropped: Counter[str]) -> list[Row]:
 
 
 def _apply(
-    layout: Layout, rows: Iterable[Row], source: str, dropped: Counter[str]
+    layout: Layout, rows: Iterable[Row], source: str, dropped: Counter[str], remedy: str
 ) -> tuple[list[Problem], Columns]:
     """The rows as problems, and the columns that were read."""
     waiting = deque(map(plain_newlines, rows))
@@ -85,11 +108,11 @@ def _apply(
     try:
         columns = layout.find_columns(list(waiting))
     except UserError as error:
-        raise UserError(f"{source}: {error}") from None
+        raise UserError(f"{source}: {error}{remedy}") from None
     if not all(columns.values()):
         raise UserError(
             f"{source} has the columns {', '.join(waiting[0]) or '(none)'}, and the task needs "
-            f"{layout.NEEDS}. Rename or add columns."
+            f"{layout.NEEDS}. Rename or add columns.{remedy}"
         )
     problems = []
     while waiting:

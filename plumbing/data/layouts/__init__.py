@@ -28,7 +28,7 @@ class Layout(Protocol):
     """A layout may also define `reserved(problems)`, those that training must leave alone, and
     `warn(problems, source)`, which tells the user what looks wrong with them."""
 
-    NEEDS: str  # the columns that it asks for, in words
+    NEEDS: str  # the columns that it asks for, as in "nums and target"; any more after a comma
 
     def find_columns(self, rows: list[Row]) -> Columns:
         """Decide, once for a file, which columns to read. An empty list means one is missing."""
