@@ -350,6 +350,7 @@ REFUSED = {
     "not zip": ("zip", CSV, "not a zip file"),
     "zip of notes": ("zip", zipped({"notes.md": ""}), "holds no file of these types"),
     "zip of splits": ("zip", zipped({"train.csv": CSV, "test.csv": CSV}), "several splits"),
+    "few kanji": ("csv", "q\n整数個数値段整数個数\n".encode("cp932"), "Save it as UTF-8"),
     "stray byte": ("csv", "q\n6 × 7\n8 ÷ 2\n".encode() + b"30\xb0\n", "Save it as UTF-8"),
     "lost backslash": ("jsonl", r'{"answer": "\frac{3}{2}"}', r"row 1: .*backslash.*\\\\frac"),
     "lost in text": ("jsonl", r'{"q": "2 \times 3"}', r"row 1: .*backslash.*\\\\times"),

@@ -23,6 +23,7 @@ ENCODINGS = "utf-8 utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be gb18030
 ENCODINGS += [f"cp{number}" for number in (874, 932, 949, *range(1250, 1258))]
 # Lone accents and signs fit many code pages: chardet takes the × of a times table for Thai.
 LEAD: dict[str | None, float] = {"Windows-1252": 0.035}
+LEAST_CONFIDENCE = 0.005  # below it, chardet takes a few kanji for Arabic
 CHUNK = 2**20  # bytes
 BATCH_ROWS = 1_000
 TOOL = re.compile("tool|function|properties")  # in the name of a field that holds tools or calls
@@ -154,6 +155,8 @@ def _encoding(file: Any, name: str) -> str:
     )
     if not re.search(rb"[\x80-\xff]{3}", sample):  # no word of another script
         guesses.sort(key=lambda guess: -guess["confidence"] - LEAD.get(guess["encoding"], 0))
+    elif guesses[0]["confidence"] < LEAST_CONFIDENCE:
+        raise UnicodeError
     encoding = guesses[0]["encoding"] or "utf-8"
     if not encoding.lower().startswith("utf"):
         example = shorten(sample.splitlines()[0].decode(encoding, "replace").strip(), 100)
