@@ -423,6 +423,7 @@ def test_a_decimal_comma_is_named(load, capsys, task, suffix, gold):
         ("question;solution\nHow much?;1,125", "math", "decimal comma"),
         ('question,answer\nHow much?,"1,125"', "math", None),
         ("question;answer\nHow much?;1,250,000", "math", None),
+        ("question;answer\nAverage the values 3 and 4.;3,5", "math", "decimal comma"),
         ("question;answer\nWhere?;(3,5)", "math", None),
         ("question;answer\nFind all roots.;3,5", "math", None),
         ("question;answer\nHow much?;2-x", "math", None),
