@@ -57,27 +57,28 @@ def _grid(table: Table, write: Callable[[object], str]) -> list[list[str]]:
     return grid
 
 
-def _page(page: Page, write: Callable[[object], str], style: str = "github") -> str:
+def _page(page: Page, write: Callable[[object], str], **style: Any) -> str:
     blocks = []
     for block in page:
         if isinstance(block, str):
             blocks.append(write(block))
         else:
-            blocks.append(tabulate(_grid(block, write), "firstrow", style, disable_numparse=True))
+            blocks.append(tabulate(_grid(block, write), "firstrow", disable_numparse=True, **style))
     return "\n\n".join(blocks) + "\n"
 
 
 def plain(page: Page) -> str:
-    return _page(page, _one_line)
+    return _page(page, _one_line, tablefmt="github")
 
 
 def markdown(page: Page) -> str:
-    return _page(page, _in_markdown)
+    return _page(page, _in_markdown, tablefmt="github")
 
 
 def latex(page: Page) -> str:
     """Paragraphs and `tabular`s, which need no package."""
-    return _page(page, _in_latex, "latex_raw").replace(r"\end{tabular}", r"\end{tabular}\medskip")
+    text = _page(page, _in_latex, tablefmt="latex_raw", stralign=None)
+    return text.replace(r"\end{tabular}", r"\end{tabular}\medskip")
 
 
 def spreadsheet(table: Table) -> str:
