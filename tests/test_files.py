@@ -7,6 +7,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import tracemalloc
 import zipfile
 
@@ -121,6 +122,11 @@ def test_a_code_page_is_found_among_english_rows_and_named(load, capsys, page):
 @pytest.mark.parametrize("text", ["x² + 1", "3 × 4 ÷ 2", "£5 and £7", "¿Cuánto es 2 más 3?", "30°"])
 def test_a_few_western_signs_are_not_taken_for_another_code_page(load, text):
     assert load(f"q,n\n{text},7\n".encode("cp1252")) == [{"q": text, "n": 7}]
+
+
+@pytest.mark.parametrize("text", ["答え", "解け", "横浜表ケソエグ", "円の面積を求めよ"])
+def test_a_short_shift_jis_file_is_japanese(load, text):
+    assert load(f"problem,n\r\n{text},7\r\n".encode("cp932")) == [{"problem": text, "n": 7}]
 
 
 def test_a_sign_or_a_line_break_may_span_two_chunks(load, monkeypatch):
@@ -305,7 +311,21 @@ def test_parquet_values_become_ones_that_json_can_hold(load):
     assert load([row], "parquet") == [{"day": "2024-01-02", "x": ""}]
 
 
+def test_a_tool_or_a_call_from_parquet_has_only_its_own_parameters(load):
+    def row(name, parameter, **more):
+        schema = {"type": "object", "properties": {parameter: {"type": "string", **more}}}
+        tools = [{"type": "function", "function": {"name": name, "parameters": schema}}]
+        calls = [{"function": {"name": name, "arguments": {parameter: "x"}}}]
+        turn = {"role": "assistant", "content": None, "tools": tools, "tool_calls": calls}
+        return {"tools": tools, "chat": [turn], "notes": {"hint": more.get("description")}}
+
+    rows = [row("forecast", "city"), row("convert", "currency", description="A code.")]
+    assert load(rows, "parquet") == rows
+
+
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'3' * 64}\nsize 2845904\n"
 REFUSED = {
+    **{f"{end} pointer": (end, POINTER, "Git LFS pointer") for end in [*FORMATS, "csv.gz", "zip"]},
     "unquoted comma": ("csv", "q,answer\nx,1\nAdd 1, 2,3\n", "line 3: the row has 3 cells"),
     "open quote": ("csv", 'q,answer\nx,1\n"y,2\nz,3\n', "line 3: .*double quote"),
     "same name": ("csv", "q,Answer,answer\nx,1,2\n", "line 1: two columns are named 'answer'"),
@@ -322,7 +342,7 @@ REFUSED = {
     "ragged columns": ("json", '{"q": [1, 2], "a": [1]}', "unequal lengths"),
     "deep struct": ("parquet", [{"q": json.loads('{"a":' * 70 + "1" + "}" * 70)}], "64 deep"),
     "not parquet": ("parquet", "q,answer\n", "not a whole Parquet file"),
-    "not gzip": ("jsonl.gz", '{"q": 1}', "Not a gzipped file"),
+    "not gzip": ("jsonl.gz", json.dumps(ROWS), "Not a gzipped file"),
     "cut gzip": ("csv.gz", gzip.compress(CSV.encode())[:-9], "ended before"),
     "not bz2": ("csv.bz2", CSV, "Invalid data"),
     "not xz": ("csv.xz", CSV, "not supported"),
@@ -330,6 +350,7 @@ REFUSED = {
     "not zip": ("zip", CSV, "not a zip file"),
     "zip of notes": ("zip", zipped({"notes.md": ""}), "holds no file of these types"),
     "zip of splits": ("zip", zipped({"train.csv": CSV, "test.csv": CSV}), "several splits"),
+    "few kanji": ("csv", "q\n整数個数値段整数個数\n".encode("cp932"), "Save it as UTF-8"),
     "stray byte": ("csv", "q\n6 × 7\n8 ÷ 2\n".encode() + b"30\xb0\n", "Save it as UTF-8"),
     "lost backslash": ("jsonl", r'{"answer": "\frac{3}{2}"}', r"row 1: .*backslash.*\\\\frac"),
     "lost in text": ("jsonl", r'{"q": "2 \times 3"}', r"row 1: .*backslash.*\\\\times"),
@@ -388,14 +409,33 @@ def test_csv_cell_may_be_longer_than_pythons_default_limit(load):
     assert load(rows) == rows
 
 
+@pytest.mark.parametrize("task", ["math", "mine.py"])
+@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize("gold", ["3,5", "1.250,50", "-0,125", "1 250,5", "12,5 %", "€3,50"])
+def test_a_decimal_comma_is_named(load, capsys, task, suffix, gold):
+    assert load([{"question": "How much?", "answer": gold}], suffix, task)[0]["answer"] == gold
+    assert f"{gold}, may hold a spreadsheet's decimal comma" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
-    ("separator", "answer", "warned"),
-    [(";", "1,125", True), (",", '"1,125"', False), (",", "2-Jan", True), (";", "2-x", False)],
+    ("text", "task", "warning"),
+    [
+        ("question;solution\nHow much?;1,125", "math", "decimal comma"),
+        ('question,answer\nHow much?,"1,125"', "math", None),
+        ("question;answer\nHow much?;1,250,000", "math", None),
+        ("question;answer\nAverage the values 3 and 4.;3,5", "math", "decimal comma"),
+        ("question;answer\nWhere?;(3,5)", "math", None),
+        ("question;answer\nFind all roots.;3,5", "math", None),
+        ("question;answer\nHow much?;2-x", "math", None),
+        ("question,answer\nHow much?,1.23457E+11", "math", "rounding"),
+        ("question,answer\nHow much?,2-Jan", "mine.py", "date"),
+        ("question,answer\nHow much?,#DIV/0!", "mine.py", "error"),
+    ],
 )
 def test_an_answer_that_a_spreadsheet_may_have_altered_gets_a_warning(
-    tmp_path, capsys, separator, answer, warned
+    load, capsys, text, task, warning
 ):
-    (tmp_path / "a.csv").write_text(f"Question{separator}Answer\nHow much?{separator}{answer}\n")
-    (problem,) = load_problems(str(tmp_path / "a.csv"), "math").problems
-    assert problem["answer"] == answer.strip('"')
-    assert ("spreadsheet" in capsys.readouterr().out) == warned
+    assert len(load(text, task=task)) == 1
+    assert re.findall(r"spreadsheet's (.*?)\.", capsys.readouterr().out) == (
+        [warning] if warning else []
+    )

@@ -70,8 +70,33 @@ def test_countdown_row_without_whole_numbers_is_unusable(nums, target):
 )
 def test_a_comma_marks_thousands_only_if_something_else_parts_the_numbers(text, nums):
     assert countdown_row({"nums": text, "target": 5})["nums"] == nums
+
+
+@pytest.mark.parametrize("text", ["1,000,25,5", "25,100, 3", "[3, 75,100]", "1,000,250 , 3"])
+def test_commas_that_can_be_read_in_two_ways_are_not_guessed_at(text):
     with pytest.raises(UnusableRow, match="commas both part"):
-        countdown_row({"nums": "1,000,25,5", "target": 5})
+        countdown_row({"nums": text, "target": 5})
+
+
+@pytest.mark.parametrize(
+    ("nums", "target", "reason"),
+    [
+        ([10**9 + 3**n for n in range(30)], 5, "more than 16 numbers"),
+        ("7 " * 17, 5, "more than 16 numbers"),
+        ([1, -(10**12)], 5, "more than 12 digits"),
+        ([1, 10**5_000], 5, "more than 12 digits"),
+        ([1, 2], "9" * 5_000, "more than 12 digits"),
+    ],
+    ids=["list", "text", "negative", "huge", "huge text"],
+)
+def test_countdown_row_of_very_many_or_huge_numbers_is_dropped(nums, target, reason):
+    with pytest.raises(UnusableRow, match=reason):
+        countdown_row({"nums": nums, "target": target})
+
+
+def test_countdown_row_at_the_limits_is_read():
+    nums = [10**12 - 3**n for n in range(16)]
+    assert countdown_row({"nums": " ".join(map(str, nums)), "target": 5})["nums"] == nums
 
 
 def test_wordle_word_is_five_lower_case_letters():
@@ -374,3 +399,57 @@ def test_math_keeps_labels_and_leaves_solutions(level, number):
     kept = {"problem": "Why?", "answer": "1", "type": "Algebra", "unique_id": 0}
     row = kept | {"level": level, "solution": "Because.", "essay": "long " * 50}
     assert math_row(row) == kept | {"level": number, "subject": "Algebra"}
+
+
+DATES = ["1/2/2026", "1/2/26 0:00", "2026-01-03 00:00:00", "2026-01-03T00:00:00", "02.01.2026"]
+DATES += ["Mar-32", "2-Jan", "02-janv.", "01. Feb", "3-Okt-26", "1月2日"]
+
+
+@pytest.mark.parametrize("gold", [*DATES, "#N/A", "#DIV/0!", "#NAME?", "#WERT!", "Err:502"])
+def test_a_spreadsheets_date_or_error_is_no_answer(gold):
+    with pytest.raises(UnusableRow, match="spreadsheet"):
+        math_row({"problem": "Simplify 2/4.", "answer": gold})
+
+
+@pytest.mark.parametrize("gold", ["1/2", "1 1/2", "1.5", "1-2", "2-x", "4-gon", "June 20", "#3"])
+def test_an_answer_that_is_only_like_a_date_stays(gold):
+    assert math_row({"problem": "Why?", "answer": gold})["answer"] == gold
+
+
+def test_a_date_answers_a_question_that_asks_for_one():
+    row = {"problem": "What date is a day after 1/1/2026?", "answer": "1/2/2026"}
+    assert math_row(row) == row
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"incorrect_answer_1": "iron", "incorrect_answer_2": "tin"},
+        {"distractor1": "iron", "distractor2": "tin"},
+        {"incorrect_answers": ["iron", "tin"]},
+        {"wrong_a": "iron", "wrong_b": "tin"},
+        {"option_1": "iron", "option_2": "argon"},
+    ],
+)
+def test_options_that_would_not_reach_the_prompt_are_refused(wrong):
+    row = {"question": "Which of these is a gas?", "correct_answer": "argon", "is_wrong": 0}
+    with pytest.raises(UserError, match=f"options in {', '.join(wrong)} would not reach"):
+        math_row(row | wrong)
+    assert math_row(row | wrong | {"options": ["iron", "argon"]})["answer"] == ["B", "argon"]
+    assert math_row(row | dict.fromkeys(wrong))["answer"] == "argon"
+
+
+@pytest.mark.parametrize(
+    ("ability", "gold"),
+    [
+        (None, '{"inputs": ["3 4"], "outputs": ["12"]}'),
+        (None, '[{"input": "3 4", "output": "12"}]'),
+        (None, '["assert f(3, 4) == 12", "assert f(1, 1) == 1"]'),
+        (None, "def check(f):\n    assert f(3, 4) == 12"),
+        ("code", "eJxrYJmqyMAAAAxLAXk="),
+    ],
+)
+def test_a_code_row_is_no_math_problem(ability, gold):
+    row = {"prompt": chat("Multiply."), "ability": ability, "reward_model": {"ground_truth": gold}}
+    with pytest.raises(UnusableRow, match="a code problem"):
+        math_row(row)

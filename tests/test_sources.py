@@ -8,6 +8,7 @@ import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import datasets
 import pyarrow
@@ -26,8 +27,6 @@ COMMIT = "a" * 40
 def offline(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "assets")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
@@ -45,7 +44,7 @@ class Hub(BaseHTTPRequestHandler):
             siblings = [{"rfilename": name} for name in self.server.files]
             body = json.dumps({"id": "a/b", "sha": COMMIT, "siblings": siblings}).encode()
         else:
-            body = self.server.files[self.path.partition(f"{COMMIT}/")[2]]
+            body = self.server.files[unquote(self.path).partition(f"{COMMIT}/")[2]]
         refused = self.server.gated and "/resolve/" in self.path
         self.send_response(401 if refused else 200)
         self.send_header("X-Error-Code" if refused else "X-Other", "GatedRepo")
@@ -198,7 +197,38 @@ def test_humaneval_is_its_lone_test_split(hub):
     test = "def check(candidate):\n    assert candidate(1) == 2\n"
     row = {"prompt": 'def f(x):\n    """Add 1."""\n', "test": test, "entry_point": "f"}
     hub.files = {"openai_humaneval/test-00000-of-00001.jsonl": json.dumps(row).encode()}
-    assert load_problems("humaneval", "code").problems[0]["tests"]["fn_name"] == "f"
+    [problem] = load_problems("humaneval", "code", for_eval=True).problems
+    assert problem["tests"]["fn_name"] == "f"
+    with pytest.raises(UserError, match=r"pass openai/openai_humaneval::test\.$"):
+        load_problems("humaneval", "code")
+    asked = load_problems("openai/openai_humaneval::test", "code")
+    assert (asked.name, asked.problems) == ("humaneval", [problem])
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "split"),
+    [
+        ("test.csv", None, "test"),
+        ("eval/a.jsonl", None, "test"),
+        ("data/test_hard-00000-of-00001.parquet", None, "test_hard"),
+        ("a.csv", [{"config_name": "en", "data_files": {"Test": "a.csv"}}], "Test"),
+    ],
+)
+def test_a_lone_test_split_is_trained_on_only_by_name(dataset, name, card, split):
+    source = dataset(name, card=card)
+    with pytest.raises(UserError, match=f"only split of sums is '{split}'.*sums::{split}"):
+        questions(source)
+    assert questions(source, for_eval=True) == questions(f"{source}::{split}") == [name]
+
+
+def test_a_saved_test_split_is_trained_on_only_by_name(tmp_path):
+    rows = datasets.Dataset.from_list([json.loads(content("a"))], split="test")
+    rows.save_to_disk(tmp_path / "bare")
+    datasets.DatasetDict(test=rows).save_to_disk(tmp_path / "whole")
+    for folder in (tmp_path / "bare", tmp_path / "whole"):
+        with pytest.raises(UserError, match="only split"):
+            questions(str(folder))
+        assert questions(f"{folder}::test") == ["a"]
 
 
 def test_compressed_shard_leaves_the_values_of_its_split_as_they_are(tmp_path):
@@ -336,3 +366,7 @@ def test_unreachable_dataset_names_what_to_use_instead(hub, source, task, remedy
     hub.stop()
     with pytest.raises(UserError, match=f"Cannot load the dataset .*{remedy}"):
         load_problems(source, task)
+
+
+def test_a_file_name_is_not_taken_for_a_pattern(dataset):
+    assert questions(dataset("train[1].csv", "test.csv")) == ["train[1].csv"]

@@ -10,12 +10,12 @@ from collections.abc import Collection, Iterable
 from importlib import import_module
 from math import inf  # in this package, the name `math` is a layout's
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
+from plumbing.data.values import Row
 from plumbing.messages import UserError, choices
 from plumbing.training.protocols import Problem
 
-Row = dict[str, Any]
 Columns = dict[str, list[str]]  # by what they hold, as in {"question": ["body", "question"]}
 
 LONGEST_LABEL = 100
@@ -25,9 +25,10 @@ ID_COLUMN = re.compile(
 
 
 class Layout(Protocol):
-    """A layout may also define `reserved(problems)`: those that training must leave alone."""
+    """A layout may also define `reserved(problems)`, those that training must leave alone, and
+    `warn(problems, source)`, which tells the user what looks wrong with them."""
 
-    NEEDS: str  # the columns that it asks for, in words
+    NEEDS: str  # the columns that it asks for, as in "nums and target"; any more after a comma
 
     def find_columns(self, rows: list[Row]) -> Columns:
         """Decide, once for a file, which columns to read. An empty list means one is missing."""
