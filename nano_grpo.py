@@ -168,6 +168,7 @@ class Episode:
     truncated: bool = False  # did it run out of tokens?
     parts: dict[str, float] = field(default_factory=dict)  # what the task's reward returned
     reward: float = 0.0
+    scored: bool = True  # False if the task had no verdict on it: every part was None
     advantage: float = 0.0  # how much better than its group it did (section 3)
     weight: float = 0.0  # how much each of its chosen tokens counts in the loss (section 4)
     age: int = 0  # the steps from its sampling to its use; 0 with the defaults (section 9)
@@ -278,7 +279,8 @@ class Sampler:
         """The reward is the sum of its named parts. One named like "_turns" is only logged."""
         problem, replies = episode.problem, episode.replies
         episode.parts = await asyncio.to_thread(self.task.reward, problem, replies, episode, group)
-        episode.reward = sum(value for part, value in episode.parts.items() if part[0] != "_")
+        counted = [value for part, value in episode.parts.items() if part[0] != "_"]
+        episode.reward, episode.scored = sum(counted), bool(counted)
 
     def params(self, cfg: Config, seed: int, top_p: float) -> Any:
         return engine.sampling_params(
@@ -341,9 +343,11 @@ def is_kept(episode: Episode, cfg: Config) -> bool:
 
 def assign_advantages(groups: Sequence[Group], cfg: Config) -> None:
     rewards = table(groups, lambda e: e.reward)
-    kept = table(groups, lambda e: is_kept(e, cfg)).bool()
+    kept = table(groups, lambda e: e.scored and is_kept(e, cfg)).bool()
     if cfg.overlong_tokens:  # a penalty that grows near the cap teaches the model to end in time
         excess = table(groups, lambda e: max(e.lengths)) - (cfg.max_tokens - cfg.overlong_tokens)
+        if cfg.tied == "resample":  # DAPO judges a tie before the penalty, so a tie gets none
+            excess *= group_advantages(rewards, kept, scale=False).any(dim=1, keepdim=True)
         rewards = rewards - (excess / cfg.overlong_tokens).clamp(0, 1)
     for group, advantages in zip(groups, group_advantages(rewards, kept, cfg.scale_advantages)):
         for episode, advantage in zip(group, advantages.tolist()):
@@ -758,7 +762,7 @@ def run(cfg: Config) -> None:
     start = Start(cfg, script=Path(__file__))  # is --out new, or a run that we may resume?
     task = Task(cfg.task, cfg.task_args, cfg.max_turns, cfg.reward_timeout)
     model_types.check_type(cfg.model)
-    chat = Chat(models.tokenizer(cfg.model), cfg.thinking)
+    chat = Chat(models.tokenizer(cfg.model), cfg.thinking, start.began)
     data = start.read_data(task, chat)
     if cfg.dry_run:
         return dry_run.describe(cfg, chat, data, len(start.problems))

@@ -1,5 +1,7 @@
+import asyncio
+
 import pytest
-from helpers import assign, config, episode
+from helpers import assign, config, episode, task_of
 
 import nano_grpo as grpo
 
@@ -86,3 +88,20 @@ def test_the_schedule_warms_up_stays_flat_and_decays_to_a_tenth():
     rates = [grpo.learning_rate(step, cfg) for step in (1, 5, 10, 160, 180, 200)]
     assert rates == pytest.approx([0.1, 0.5, 1, 1, 0.55, 0.1])
     assert grpo.learning_rate(300, config(lr=1.0, steps=300)) == 1
+
+
+@pytest.mark.parametrize("reward", [0, 1])
+def test_resampling_judges_a_tie_before_the_length_penalty(reward):
+    settings = {"max_tokens": 12, "overlong_tokens": 4, "tied": "resample"}
+    advantages, weights = compared([[reward] * 2, [1, 0.5]], [[2, 10], [12, 2]], **settings)
+    assert advantages == pytest.approx([0, 0, -1, 1]) and weights == [0, 0, 1 / 14, 1 / 14]
+
+
+def test_an_episode_with_no_verdict_has_no_advantage_and_is_out_of_the_baseline():
+    sampler = grpo.Sampler.__new__(grpo.Sampler)  # grading needs no engine
+    sampler.task = task_of(reward=lambda problem, _: {"judge": problem["score"], "_turns": 1})
+    group = [grpo.Episode({"score": n}, replies=["x"], lengths=[1]) for n in (0.9, 0.8, 0.7, None)]
+    for each in group:
+        asyncio.run(sampler.grade(each))
+    grpo.assign_advantages([group], config(scale_advantages=False))
+    assert [each.advantage for each in group] == pytest.approx([0.1, 0, -0.1, 0])

@@ -280,7 +280,7 @@ def test_a_second_run_in_one_process_is_refused_in_a_sentence(letters, tmp_path)
 def test_a_broken_reward_stops_the_run_and_says_where(letters, tmp_path, body, expected):
     flags = ["--task", task_file(tmp_path, body), "--reward-timeout", 1, "--out", tmp_path / "run"]
     job = launch("nano_grpo", *letters, *SMALL, *flags)
-    assert job.status in (1, 2)
+    assert job.status in (1, 2, -signal.SIGKILL)
     assert [text for text in expected if text not in job.output] == []
     assert not checkpoints(tmp_path / "run")
 

@@ -10,6 +10,7 @@ from unittest.mock import Mock
 
 import pytest
 from launch import ROOT
+from packaging.requirements import Requirement
 
 from checks import install, machine
 from plumbing import install_cpu
@@ -80,7 +81,8 @@ def test_a_run_on_a_gpu_names_missing_headers(monkeypatch, tmp_path):
 
 def pins(path):
     lines = [line.partition("#")[0].strip() for line in path.read_text().splitlines()]
-    return {line.lower().replace("_", "-") for line in lines if line and line[0] != "-"}
+    lines = [line.lower().replace("_", "-").replace("===", "==") for line in lines]
+    return {line for line in lines if line and line[0] != "-"}
 
 
 @pytest.mark.parametrize("name", ["", "-cpu", "-common", "-dev"])
@@ -126,3 +128,9 @@ def test_pip_installs_from_an_index_that_has_no_uv(tmp_path, monkeypatch):
     monkeypatch.setattr(install, "get_uv", install.get_uv.__wrapped__)
     install.install("mine==1")
     assert (tmp_path / "site/mine.py").exists()
+
+
+def test_the_gpus_requirements_exclude_torchs_cpu_build():
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    (torch,) = [Requirement(line) for line in lines if line.startswith("torch")]
+    assert list(torch.specifier.filter(["2.13.0+cpu", "2.13.0"])) == ["2.13.0"]

@@ -66,7 +66,7 @@ def free(monkeypatch):
 @pytest.mark.parametrize("step", [0, 100])
 def test_a_refusal_for_disk_says_what_the_fewest_checkpoints_need(countdown, free, step):
     free(50)
-    with pytest.raises(UserError, match=r"With --save-every 0 it needs 40\.2"):
+    with pytest.raises(UserError, match=r"With --save-every 0 it needs 46\.0"):
         disk.check(countdown("--save-every", "20"), step, 0)
     disk.check(countdown("--save-every", "0"), step, 0)
 
@@ -75,9 +75,9 @@ def test_the_problems_count_and_so_does_a_download_until_it_is_cached(
     countdown, free, tmp_path, monkeypatch
 ):
     cfg = countdown("--save-every", "0")
-    free(41)
+    free(46.5)
     disk.check(cfg, 0, 0)
-    with pytest.raises(UserError, match=r"has room for 40\.0"):
+    with pytest.raises(UserError, match=r"has room for 45\.5"):
         disk.check(cfg, 0, GIB)
 
     shape, needs = memory.shape_of(cfg.model), memory.estimate(cfg, on_gpu=False)
@@ -85,7 +85,7 @@ def test_the_problems_count_and_so_does_a_download_until_it_is_cached(
     monkeypatch.setattr(memory, "estimate", lambda *_: needs)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", tmp_path / "hub")
     cfg = replace(cfg, model="some/model")
-    with pytest.raises(UserError, match=r"has room for 35\.3"):
+    with pytest.raises(UserError, match=r"has room for 40\.8"):
         disk.check(cfg, 0, 0)
     cached = tmp_path / "hub/models--some--model/snapshots/abc/model.safetensors"
     cached.parent.mkdir(parents=True)

@@ -74,15 +74,19 @@ def test_accuracy_is_the_part_correct_or_an_only_part_of_0_or_1(rows, expected):
     assert (found.get("eval/set/correct"), found.get("eval/set/pass@2")) == expected
 
 
+@pytest.mark.parametrize("loss", [{}, {"correct": 0.5}])
+def test_a_missing_or_a_partial_correct_is_no_win_in_any_log(loss):
+    groups = [[graded({"correct": 1, "style": 1}), graded(loss | {"style": 1})]] * 2
+    scores = metrics.eval_metrics("set", groups)
+    assert metrics.episode_metrics(groups)["reward/correct"] == scores["eval/set/correct"] == 0.5
+    assert scores["eval/set/pass@2"] == 1
+
+
 def test_numbers_of_a_dead_policy_are_never_logged():
     log = metrics.UpdateMetrics(lr=0.1)
     log.add_gap(torch.tensor([[math.nan]]), torch.tensor([[True]]))
     with pytest.raises(exits.DeadPolicy):
         log.check_gap()
-    dead = graded({})
-    dead.logprobs[-1] = math.nan
-    with pytest.raises(exits.DeadPolicy):
-        metrics.eval_metrics("set", [[dead]])
 
 
 @pytest.fixture

@@ -221,18 +221,20 @@ class Board:
 
 def test_problems_come_back_with_their_types(tmp_path):
     def with_objects():
-        return [{"board": Board(n), "check": lambda guess, n=n: guess == n} for n in range(3)]
+        rows = [{"board": Board(n), "check": lambda guess, n=n: guess == n} for n in range(3)]
+        packing.object_names(rows)
+        return rows
 
     plain = {"text": "é\ud800\n", "big": 10**30, "nested": [{"a": None}, 0.1, True]}
     typed = {"pair": (1, 2), "by": {1: {2}}, "day": datetime.date(2020, 1, 2), "raw": b"\0"}
     typed |= {"half": Fraction(1, 2), "number": np.int32(3)}
     path = tmp_path / "problems.jsonl.gz"
     path.write_bytes(packing.pack([plain, typed], {"train": with_objects()[::-1]}, {"a": {"b": 1}}))
-    train, sets, dropped = packing.unpack(path, lambda name: with_objects())
+    train, sets, dropped = packing.unpack(path, lambda name: with_objects(), repr)
     assert repr(train) == repr([plain, typed]) and dropped == {"a": {"b": 1}}
     assert [(p["board"].size, p["check"](2)) for p in sets["train"]] == [(2, 1), (1, 0), (0, 0)]
     with pytest.raises(UserError, match="no longer makes"):
-        packing.unpack(path, lambda name: with_objects()[:2])
+        packing.unpack(path, lambda name: with_objects()[:2], repr)
 
 
 def test_rows_that_no_saved_queue_could_hold_are_refused_at_the_start(cfg):

@@ -52,6 +52,7 @@ def test_the_folder_has_the_layout_of_format_version_3(finished):
     for folder in ("model", "checkpoints/step-000002", "checkpoints/step-000003"):
         expected |= {f"{folder}/{name}" for name in model}
     expected |= {f"checkpoints/step-000003/{name}" for name in resume}
+    expected |= {f"checkpoints/step-00000{step}/checksums.json" for step in (2, 3)}
     found = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
     assert {name for name in found if not name.startswith("source/plumbing/")} == expected
     assert {f"source/{path.relative_to(ROOT)}" for path in ROOT.glob("plumbing/**/*.py")} <= found

@@ -12,15 +12,13 @@ import gzip
 import io
 import json
 import pickle
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
+from plumbing.data.identity import digest, spelled
 from plumbing.messages import UserError
-from plumbing.training import files
 from plumbing.training.protocols import Problem
 from plumbing.training.unpickle import Trust
 
@@ -28,6 +26,7 @@ Sets = dict[str, list[Problem]]
 Dropped = dict[str, Counter[str]]
 
 SCALARS = {str, int, float, bool, type(None)}
+_names: dict[int, tuple[str, Problem]] = {}  # by id(), so each row is kept alive
 
 
 def is_json(value: Any) -> bool:
@@ -37,6 +36,18 @@ def is_json(value: Any) -> bool:
     if type(value) is dict:
         return all(type(key) is str for key in value) and all(map(is_json, value.values()))
     return type(value) in SCALARS
+
+
+def object_names(rows: Sequence[Problem]) -> list[str]:
+    """Name the rows that cannot be stored, before a task's calls have changed their objects."""
+    names, seen = [], Counter[str]()
+    for row in rows:
+        if "digest" in stored(row):
+            looks = digest(spelled(row))
+            seen[looks] += 1  # objects that look alike may differ, so we count them too
+            names.append(f"{looks}-{seen[looks]}")
+            _names[id(row)] = names[-1], row
+    return names
 
 
 def check_picklable(problems: object) -> None:
@@ -60,47 +71,27 @@ def pack(
         print(json.dumps({"dropped": dropped}), file=text)
         for name, problems in [(None, train), *eval_sets.items()]:
             for problem in problems:
-                print(json.dumps({"set": name, **_stored(problem)}), file=text)
+                print(json.dumps({"set": name, **stored(problem)}), file=text)
     return packed.getvalue()
 
 
-def _stored(problem: Problem) -> dict[str, Any]:
+def stored(problem: Problem) -> dict[str, Any]:
+    if id(problem) in _names:
+        return {"digest": _names[id(problem)][0]}
     if is_json(problem):
         return {"problem": problem}
     try:
         content = pickle.dumps(problem)
         Trust().loads(content)
     except Exception:  # an object's own pickling can fail in any way
-        return {"digest": _digest(problem)}
+        return {"digest": digest(spelled(problem))}
     return {"pickle": base64.b64encode(content).decode()}
 
 
-def _digest(problem: Problem) -> str:
-    return files.digest_of(repr(_contents(problem, depth=8)).encode())
-
-
-def _contents(value: Any, depth: int) -> Any:
-    """What a value holds, in a form that is the same in every process."""
-    if type(value) in SCALARS:
-        return value
-    if not depth:  # an object may refer to itself
-        return None
-    if isinstance(value, dict):
-        value = list(value.items())
-    if isinstance(value, list | tuple):
-        return [_contents(item, depth - 1) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(repr(_contents(item, depth - 1)) for item in value)
-    if isinstance(value, FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return _contents([value.__qualname__, value.__defaults__, cells], depth - 1)
-    if getattr(value, "__dict__", None) and not isinstance(value, type):
-        return [type(value).__qualname__, _contents(vars(value), depth - 1)]
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
-
-
 def unpack(
-    path: Path, python_rows: Callable[[str | None], Iterable[Problem]]
+    path: Path,
+    python_rows: Callable[[str | None], Iterable[Problem]],
+    old_name: Callable[[Problem], str],
 ) -> tuple[list[Problem], Sets, Dropped]:
     """`python_rows` is asked for a set's rows only if some of them are stored by their digest."""
     sets: dict[Any, list[Problem]] = {None: []}
@@ -119,7 +110,9 @@ def unpack(
             problem = Trust().loads(base64.b64decode(row["pickle"]))
         else:
             if name not in made:
-                made[name] = {_digest(each): each for each in python_rows(name)}
+                made[name] = {}
+                for each in python_rows(name):
+                    made[name] |= {stored(each).get("digest", ""): each, old_name(each): each}
             problem = made[name].get(row["digest"])
         if problem is None:
             raise UserError(

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 
-from plumbing.data import layouts
+from plumbing.data import layouts, packing
 from plumbing.data.names import PACKED, SOURCES, SUFFIXES, Source, file_type, unpacked
 from plumbing.data.values import Row
 from plumbing.messages import UserError, choices
@@ -83,6 +84,25 @@ def source_files(spec: str, for_eval: bool) -> list[Path]:
 
 def python_rows(path: str | Path) -> list[Row]:
     path = Path(path).resolve()
+    return list(_checked_rows(path, path.read_bytes() if path.is_file() else b""))
+
+
+@cache  # run again, a file would define each of its classes again
+def _checked_rows(path: Path, _content: bytes) -> list[Row]:
+    rows = _run_file(path)
+    names = packing.object_names(rows)
+    if not names:
+        return rows
+    rows = _run_file(path)
+    if names != packing.object_names(rows):
+        raise UserError(
+            f"{path} gives other objects each time, so a resume could not get them back. Seed its "
+            "random numbers, or keep plain values in its rows."
+        )
+    return rows
+
+
+def _run_file(path: Path) -> list[Row]:
     module = load_file(path, f"nano_grpo_data_{path.stem}")
     rows = module.problems() if callable(getattr(module, "problems", None)) else None
     rows = list(rows) if isinstance(rows, Iterable) else [None]

@@ -16,6 +16,7 @@ from plumbing.migration.records import (
     current_log,
     current_state,
     is_format_1,
+    old_row_name,
     own_edits,
     put_back,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "current_state",
     "is_format_1",
     "migrate",
+    "old_row_name",
     "own_edits",
     "put_back",
 ]

@@ -6,7 +6,9 @@ import re
 import shlex
 import sys
 from copy import copy
+from datetime import datetime
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from plumbing.messages import UserError
@@ -65,13 +67,16 @@ def _began_in_format_1(run: Path, config: dict[str, Any]) -> bool:
 
 
 def current_config(config: dict[str, Any], run: Path) -> dict[str, Any]:
+    if "began" not in config:
+        written = min(map(os.path.getmtime, [run / "config.json", *checkpoints(run).values()]))
+        config = config | {"began": datetime.fromtimestamp(written).isoformat()}
     if not is_format_1(config):
         return config
     blank: dict[str, Any] = {"changes": [], "defaults": {}, "code": {}, "data_files": {}}
     current: dict[str, Any] = WITHOUT | blank | {"commit": None} | config
     current.pop("problems", None)  # their fingerprint
     current.setdefault("trainer", _trainer(run, current["task"]))
-    current["models"] = _cached_version(run, current["model"])
+    current["models"] = _cached_version(current["model"], datetime.fromisoformat(config["began"]))
     return current | findings(run).get("config", {})
 
 
@@ -89,7 +94,7 @@ def _trainer(run: Path, task: str) -> str:
     return max(others, key=os.path.getmtime).name if others else "nano_grpo.py"
 
 
-def _cached_version(run: Path, model: str) -> dict[str, dict[str, str]]:
+def _cached_version(model: str, began: datetime) -> dict[str, dict[str, str]]:
     """A hub model's commit was not recorded. The hub's cache may show which one the run found."""
     from huggingface_hub import constants
 
@@ -97,14 +102,13 @@ def _cached_version(run: Path, model: str) -> dict[str, dict[str, str]]:
     main = cache / "refs/main"
     if Path(model).is_dir() or not main.exists():
         return {}
-    began = min(map(os.path.getmtime, [run / "config.json", *checkpoints(run).values()]))
-    if main.stat().st_mtime <= began:
+    if main.stat().st_mtime <= began.timestamp():
         return {model: {"commit": main.read_text().strip()}}
 
     # The branch has moved since. So take the last commit that was downloaded before the run.
     earlier = {}
     for link in cache.glob("snapshots/*/config.json"):
-        if link.lstat().st_mtime <= began:
+        if link.lstat().st_mtime <= began.timestamp():
             earlier[link.lstat().st_mtime] = link.parent.name
     return {model: {"commit": earlier[max(earlier)]}} if earlier else {}
 
@@ -196,3 +200,31 @@ def own_edits(edited: list[str], trainer: str) -> list[str]:
     """Upgrading changed our files, and any fork. That is no reason to drop the queue."""
     upgraded = ["plumbing/", "nano_grpo.py", trainer, *(f"{name}_task.py" for name in BUILT_IN)]
     return [name for name in edited if name not in upgraded]
+
+
+# ---- Problems ----
+
+
+def old_row_name(problem: Row) -> str:
+    """How format 2 named a row that holds a Python file's own objects."""
+    return files.digest_of(repr(_contents(problem, depth=8)).encode())
+
+
+def _contents(value: Any, depth: int) -> Any:
+    """What a value holds, in a form that is the same in every process."""
+    if type(value) in (str, int, float, bool, type(None)):
+        return value
+    if not depth:  # an object may refer to itself
+        return None
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return [_contents(item, depth - 1) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(repr(_contents(item, depth - 1)) for item in value)
+    if isinstance(value, FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return _contents([value.__qualname__, value.__defaults__, cells], depth - 1)
+    if getattr(value, "__dict__", None) and not isinstance(value, type):
+        return [type(value).__qualname__, _contents(vars(value), depth - 1)]
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))

@@ -25,7 +25,7 @@ def checkpoint_bytes(cfg: Any, step: int, on_gpu: bool) -> float:
     needs, count = memory.estimate(cfg, on_gpu), checkpoints_left(cfg, step)
     # The old resume state is deleted only when the new one is whole. A resume has one already.
     states = min(count, 1 if step else 2)
-    return count * needs.weights + states * needs.resume_state
+    return (count + 1) * needs.weights + states * needs.resume_state  # and a copy in model/
 
 
 def check(cfg: Any, step: int, problem_bytes: int) -> None:

@@ -1,18 +1,21 @@
 """What a resume changes, and whether it may."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from plumbing.data import local_files
+from plumbing.data import Data, local_files, packing
 from plumbing.messages import UserError, flag, say
 from plumbing.preflight.effects import Effect, effect_of
-from plumbing.storage import record
+from plumbing.storage import damage, record
 from plumbing.storage.stored import NOT_SETTINGS, StoredRun, read_log
 from plumbing.training import files, models, ranks
+from plumbing.training.chat import Chat
 from plumbing.training.format import checkpoint_path, checkpoints
-from plumbing.training.tasks import BUILT_IN
+from plumbing.training.tasks import BUILT_IN, Task
+
+READING = ("max_prompt_tokens", "max_model_len", "eval_data", "eval_limit")  # they choose rows
 
 
 class Resume:
@@ -36,15 +39,19 @@ class Resume:
             return
         reason = self._obstacle()
         if reason:
-            raise UserError(
-                f"Cannot resume {path}: {reason}. Put that right, or start a new run in another "
-                "--out, perhaps with a checkpoint as its --model."
-            )
+            self._refuse(reason)
+        damage.check(checkpoint_path(path, self.step), with_resume_state=True)
         self.stored.pin_models()
         models.pin(cfg.model, self._saved["models"].get(self._saved["model"], {}))
         say(f"Resuming {path} after step {self.step}.")
         for change in self.changed.values():
             say(f"  {change}. config.json keeps both.")
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise UserError(
+            f"Cannot resume {self.stored.path}: {reason}. Put that right, or start a new run in "
+            "another --out, perhaps with a checkpoint as its --model."
+        )
 
     @property
     def rules_changed(self) -> list[str]:
@@ -113,10 +120,28 @@ class Resume:
             return f"it was saved by {saved['ranks']} rank(s), and this job has {ranks.count()}"
         if cfg.steps < self.step:
             return f"it is already at step {self.step}, which is more than --steps"
-        edited = self._edited_file()
-        if edited:
-            return f"{edited} has been edited, and the run keeps to the problems that it stored"
         return ""
+
+    def check_rows(self, stored: Data, task: Task, chat: Chat) -> None:
+        """An edited file, such as a task with `problems()` in it, must give the same problems."""
+        edited = self._edited_file()
+        if not edited:
+            return
+        say(f"{edited} has been edited. Reading its problems again.")
+        as_then = {name: self._saved[name] for name in READING}
+        if Path(self._cfg.data).name == edited.name and not Path(self._cfg.data).exists():
+            as_then["data"] = str(edited)
+        try:
+            now = Data.read(replace(self._cfg, **as_then), task, chat)
+        except UserError as error:
+            self._refuse(f"{edited} has been edited, and now fails ({error})")
+        pairs = [(stored.train, now.train)]
+        for name, problems in now.eval_sets.items():
+            if name == "holdout" or not self.reads_eval_sets:
+                pairs.append((stored.eval_sets.get(name, []), problems))
+        for old, new in pairs:
+            if list(map(packing.stored, old)) != list(map(packing.stored, new)):
+                self._refuse(f"{edited} has been edited, and gives other problems than the run has")
 
     def _edited_file(self) -> Path | None:
         """A data file that is gone is not needed. But an edit must not be ignored in silence."""

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,6 @@ from plumbing.training.tasks import Task
 from plumbing.training.unpickle import Trust
 from plumbing.training.weights import Export
 
-DRAFTS = (".*.partial", "checkpoints/**/.*.partial", "source/**/.*.partial")  # that a kill left
-
 
 class Start(AbstractContextManager["Start"]):
     """Making one only checks --out. Nothing is written until its `with`, once the models are in."""
@@ -32,9 +31,17 @@ class Start(AbstractContextManager["Start"]):
     def __init__(self, cfg: Any, script: Path) -> None:
         self.path, self._cfg, self._script = Path(cfg.out), cfg, script
         self._resume: Resume | None = None
+        self._last_start = self._stamp()
         if not cfg.dry_run and self._is_in_use():
             self._check_resume()
         self.step = self._resume.step if self._resume else 0  # the run continues after this one
+        began = self._resume.stored.config["began"] if self._resume and self.step else None
+        self.began = datetime.fromisoformat(began) if began else datetime.now()
+
+    def _stamp(self) -> tuple[int, int] | None:
+        """It changes whenever a run starts in this folder, since that writes config.json anew."""
+        config = self.path / "config.json"
+        return (config.stat().st_ino, config.stat().st_mtime_ns) if config.is_file() else None
 
     def _is_in_use(self) -> bool:
         try:
@@ -58,6 +65,7 @@ class Start(AbstractContextManager["Start"]):
         if self._resume and self.step:
             refresh, recheck = self._resume.reads_eval_sets, bool(self._resume.rules_changed)
             data = self._resume.stored.data(cfg, task, chat, refresh, recheck)
+            self._resume.check_rows(data, task, chat)
             reads = list(cfg.eval_data) if refresh else []
             saved = self._resume.stored.config
         else:
@@ -97,6 +105,8 @@ class Start(AbstractContextManager["Start"]):
         if ranks.is_first():
             self.path.mkdir(parents=True, exist_ok=True)
             self._held = files.lock(self.path, "run")
+            if self._stamp() != self._last_start:
+                raise UserError(f"Another run has since used {self.path}. Choose another --out.")
             self._write()
         ranks.gather(None)
         if not all(ranks.gather(self.path.is_dir())):
@@ -111,11 +121,15 @@ class Start(AbstractContextManager["Start"]):
                 self._held.release()
 
     def _write(self) -> None:
-        for pattern in DRAFTS:
-            for draft in list(self.path.glob(pattern)):
+        for draft in list(self.path.rglob(".*.partial")):  # which a kill left
+            if "evals" not in draft.relative_to(self.path).parts:  # eval.py may be writing there
                 files.remove(draft)
         prune(self.path)
-        config = self._record.config(self._resume.history if self._resume else [])
+        changes = self._resume.history if self._resume else []
+        if self.step and source.edits(self._record.contents, self.path, self.step):
+            old = f"source/until-step-{self.step:06d}"
+            changes = [*changes, {"step": self.step, "name": "code", "old": old, "new": "source"}]
+        config = self._record.config(changes) | {"began": self.began.isoformat()}
         if self._resume:
             self._set_aside(config)
         files.write(self.path / "config.json", json.dumps(config, indent=2, default=str).encode())

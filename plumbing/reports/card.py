@@ -62,6 +62,10 @@ def _prompt(cfg: Any, task: Task, chat: Chat) -> str:
 def _results(run: Path, eval_sets: Mapping[str, Sized]) -> Iterator[str]:
     """Each set's first and last evaluation, without --eval-by's, which name values in the data."""
     rows = read_log(run)
+    edits = [c["step"] for c in read_config(run)["changes"] if c["name"] in ("code", "task_args")]
+    if edits:
+        yield f"The reward may have changed after step {edits[-1]}, so earlier scores are left out."
+        rows = [row for row in rows if row["step"] > edits[-1]]
     for number, (name, problems) in enumerate(eval_sets.items(), 1):
         title = name if name == "holdout" or is_public("eval_data", name) else f"set {number}"
         scored = [row for row in rows if f"eval/{name}/reward" in row]
@@ -83,6 +87,8 @@ def _settings(cfg: Any) -> Iterator[str]:
         yield f"{name} = {value!r}"
     for change in read_config(Path(cfg.out))["changes"]:
         name, old = change["name"], change["old"]
-        if name in shown:
+        if name == "code":
+            yield f"# After step {change['step']}, the code was edited."
+        elif name in shown:
             before = repr(old) if is_public(name, old) else "different"
             yield f"# Until step {change['step']}, {name} was {before}."

@@ -87,6 +87,12 @@ def differences(contents: Mapping[str, bytes], run: Path, step: int | None = Non
     return list(dict.fromkeys(names))
 
 
+def edits(contents: Mapping[str, bytes], run: Path, step: int) -> list[str]:
+    """The code of training that has changed since that step's checkpoint."""
+    names = differences(contents, run, step)
+    return [name for name in names if name != "eval.py" and not name.endswith(".toml")]
+
+
 def _until(run: Path, step: int, name: str) -> Path:
     return run / "source" / f"until-step-{step:06d}" / name
 

@@ -5,7 +5,6 @@ Its config.json may name any file. None inside the folder runs unless the user h
 
 import json
 from collections.abc import Collection, Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from plumbing.training.tasks import BUILT_IN, Task, task_path
 
 FORMAT_VERSION = 3
 NOT_SETTINGS = (
-    "format_version versions ranks trainer commit defaults changes models code data_files"
+    "format_version versions ranks trainer commit defaults changes models code data_files began"
 ).split()
 
 
@@ -113,8 +112,7 @@ class StoredRun:
         self, saved: dict[str, Any], state: Any, step: int, code: Mapping[str, bytes]
     ) -> tuple[dict[str, Any], list[str]]:
         """A checkpoint's fields of TrainState, and which of `code` have been edited since."""
-        edited = source.differences(code, self.path, step)
-        edited = [name for name in edited if name != "eval.py" and not name.endswith(".toml")]
+        edited = source.edits(code, self.path, step)
         if "fields" in saved:
             return saved["fields"], edited
         fields = migration.current_state(saved, state, step, self.path, self.config)
@@ -135,25 +133,25 @@ class StoredRun:
     ) -> Data:
         """The problems that the run trained on and held out. `command` is as for `file`."""
 
-        rows_in = cache(python_rows)  # run twice, a file would define each of its classes twice
-
         def rows_of(eval_set: str | None) -> list[Problem]:
             if eval_set not in (None, "holdout"):
                 names = self._eval_files()
             elif cfg.data == self.config["data"]:
                 names = [cfg.data]
             else:
-                return rows_in(Path(cfg.data))  # the user has given its new place
+                return python_rows(Path(cfg.data))  # the user has given its new place
             rows: list[Problem] = []
             for name in names:
-                rows += rows_in(self.file(name, command or self.resume_command()))
+                rows += python_rows(self.file(name, command or self.resume_command()))
             return rows
 
         folder = self.path
         if migration.is_format_1(self.config):
             folder = migration.migrate(self.path, task.path, task.layout)
             self.config = read_config(self.path)
-        train, eval_sets, dropped = packing.unpack(folder / PROBLEMS, rows_of)
+        train, eval_sets, dropped = packing.unpack(
+            folder / PROBLEMS, rows_of, migration.old_row_name
+        )
         return Data.stored(cfg, task, chat, train, eval_sets, dropped, refresh_eval, recheck)
 
     def _eval_files(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -27,8 +28,9 @@ def prefill(messages: Sequence[Message]) -> str:
 class Chat:
     """Writes a task's messages the way this model's chat template does."""
 
-    def __init__(self, tokenizer: Any, thinking: bool = False) -> None:
-        self.tokenizer, self.thinking = tokenizer, thinking
+    def __init__(self, tokenizer: Any, thinking: bool = False, now: datetime | None = None) -> None:
+        """A template may print the date. It gets `now`, so that a run's prompts never change."""
+        self.tokenizer, self.thinking, self._now = tokenizer, thinking, now or datetime.now()
         added = tokenizer.added_tokens_decoder.items()
         special = {number: token.content for number, token in added if token.special}
         texts = [re.escape(text) for text in special.values() if text not in THINK_TAGS]
@@ -99,7 +101,9 @@ class Chat:
             return "".join(message["content"] + "\n\n" for message in messages)
         options = {"add_generation_prompt": True, "enable_thinking": self.thinking}
         try:
-            return self.tokenizer.apply_chat_template(messages, tools, tokenize=False, **options)
+            return self.tokenizer.apply_chat_template(
+                messages, tools, tokenize=False, strftime_now=self._now.strftime, **options
+            )
         except TemplateError as error:
             roles = ", ".join(message["role"] for message in messages)
             raise UserError(

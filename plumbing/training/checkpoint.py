@@ -1,12 +1,14 @@
 """Save and load one checkpoint: a model for anyone, and in resume/ the state that continues it."""
 
+import json
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
-from plumbing.training import models, ranks, weights
+from plumbing.training import files, models, ranks, weights
+from plumbing.training.format import CHECKSUMS
 from plumbing.training.unpickle import PROTOCOL, Trust
 
 
@@ -30,6 +32,8 @@ def save(trainer: Any, fields: dict[str, Any], export: weights.Export, folder: P
     if trainer.wrapped is not trainer.model:
         _save_adapter(trainer.wrapped, export.base, folder / "adapter")
         weights.follow_umask(folder)
+    sums = {str(f.relative_to(folder)): files.checksum(f) for f in folder.rglob("*.safetensors")}
+    (folder / CHECKSUMS).write_text(json.dumps(sums))
 
 
 def _save_adapter(wrapped: Any, base: str, folder: Path) -> None:

@@ -106,7 +106,10 @@ class Engine:
         self._server.add_request(name, {"prompt_token_ids": list(tokens)}, params)
         self._replies[name] = asyncio.get_running_loop().create_future()
         self._wanted.set()
-        return await self._replies[name]
+        reply = await self._replies[name]
+        if not np.isfinite(reply.logprobs.logprobs).all():
+            raise exits.DeadSampler("The sampler's log-probabilities (vLLM's) are not finite.")
+        return reply
 
     def run(self, jobs: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
         """Run coroutines side by side, and return their results."""

@@ -44,6 +44,10 @@ class DeadPolicy(UserError):
     """The policy computes NaN, and must not be saved."""
 
 
+class DeadSampler(UserError):
+    """vLLM computes NaN, and the policy may or may not."""
+
+
 class state:
     started = False  # has this process joined its ranks?
     has_work = False  # has it trained, so that a signal should wait for a save?

@@ -15,7 +15,7 @@ from plumbing.training.clock import timed
 from plumbing.training.format import EPISODES, METRICS, checkpoint_path, checkpoints
 from plumbing.training.state import Snapshot, has_state, restore
 from plumbing.training.unpickle import Trust
-from plumbing.training.weights import Export
+from plumbing.training.weights import Export, check_policy
 
 
 class RunFolder(AbstractContextManager["RunFolder"]):
@@ -129,6 +129,9 @@ class RunFolder(AbstractContextManager["RunFolder"]):
             traceback.clear_frames(error.__traceback__)  # they may hold a whole backward pass
             gc.collect()
             torch.cuda.empty_cache()
+            if isinstance(error, exits.DeadSampler):
+                check_policy(self._trainer.model)
+                error.add_note("The policy's own are finite. Try --fp32-head, and check the sync.")
             self.save()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from plumbing.messages import UserError
 from plumbing.training import ranks
-from plumbing.training.accuracy import accuracy_part, is_solved
+from plumbing.training.accuracy import accuracy, accuracy_part, is_solved
 from plumbing.training.exits import check_alive
 from plumbing.training.protocols import Episode, Groups
 
@@ -23,17 +23,19 @@ def flatten(groups: Groups) -> list[Episode]:
     return [episode for group in groups for episode in group]
 
 
-def part_means(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Each part's mean over the episodes that report it."""
+def part_means(episodes: Sequence[Episode], solves: str | None) -> dict[str, float]:
+    """Each part's mean over the episodes that report it. `correct` is the accuracy, over all."""
     values = defaultdict(list)
     for episode in episodes:
         for name, value in episode.parts.items():
             values[name].append(value)
-    return {name: fmean(values[name]) for name in values}
+    means = {name: fmean(values[name]) for name in values}
+    if solves:
+        means["correct"] = accuracy([episode.parts for episode in episodes], solves)
+    return means
 
 
 def _overall(episodes: Sequence[Episode]) -> dict[str, float]:
-    check_alive(sum(sum(episode.logprobs) for episode in episodes))
     return {
         "reward": fmean(episode.reward for episode in episodes),
         "reply_tokens": fmean(sum(episode.lengths) for episode in episodes),
@@ -49,9 +51,11 @@ def episode_metrics(groups: Groups) -> dict[str, float]:
     # The mean of -logp over sampled tokens estimates the entropy. Unlike the policy's exact one,
     # it covers the tied groups that training skips, which is where a collapse shows.
     surprise = -sum(sum(episode.logprobs) for episode in episodes)
+    has_correct = any("correct" in episode.parts for episode in episodes)
+    parts = part_means(episodes, "correct" if has_correct else None)
     return {
         **_overall(episodes),
-        **{f"reward/{name}": mean for name, mean in part_means(episodes).items()},
+        **{f"reward/{name}": mean for name, mean in parts.items()},
         "entropy": surprise / sum(sum(episode.lengths) for episode in episodes),
     }
 
@@ -77,9 +81,7 @@ def eval_metrics(name: str, groups: Groups, by: Sequence[str] = ()) -> dict[str,
 def _scores(groups: Groups, part: str | None) -> dict[str, float]:
     """`part` is the one that says whether an episode is solved, if there is one."""
     episodes, tries = flatten(groups), len(groups[0])
-    scores = part_means(episodes) | {"reward": fmean(episode.reward for episode in episodes)}
-    if part in scores:
-        scores["correct"] = scores[part]
+    scores = part_means(episodes, part) | {"reward": fmean(e.reward for e in episodes)}
     if part and tries > 1:
         solved = [any(is_solved(episode.parts, part) for episode in group) for group in groups]
         scores[f"pass@{tries}"] = fmean(solved)

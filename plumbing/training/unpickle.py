@@ -12,8 +12,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-
 from plumbing.messages import UserError
 
 Name = tuple[str, str]  # a module, and a class or a function in it
@@ -72,7 +70,7 @@ class Trust:
                 return super().find_class(module, name)
 
         with suppress(pickle.PicklingError, AttributeError, TypeError):  # then no pickle holds them
-            for protocol in (torch.serialization.DEFAULT_PROTOCOL, PROTOCOL):
+            for protocol in (2, PROTOCOL):  # torch's default, and ours
                 Noting(io.BytesIO(pickle.dumps(self._problems, protocol))).load()
         return names
 
@@ -97,6 +95,8 @@ class Trust:
 
     def load(self, path: str | Path, map_location: Any) -> Any:
         """A file that torch saved."""
+        import torch
+
         unpickler = self.unpickler()
         module = SimpleNamespace(
             __name__="pickle",

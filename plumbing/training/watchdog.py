@@ -1,27 +1,50 @@
-"""Stop the run when a task's function does not return. Python cannot kill just its thread."""
+"""Stop the run when a task's function does not return. Python cannot kill just its thread.
+
+We count ticks, and do not read the clock: time in which the process was suspended is no call's.
+"""
 
 import faulthandler
+import os
+import signal
+import subprocess
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
 
 from plumbing.training import exits
 
+TICK = 0.25  # seconds
 GRACE_SECONDS = 5
 
 
 class _news:
-    """Calls may queue for a grader, so the clock starts again whenever one of them gets on."""
+    """Calls may queue for a grader, so the count starts again whenever one of them gets on."""
 
-    last = 0.0
+    ticks = 0
 
 
 def progress() -> None:
     """A slow call may say that it is not stuck, as the code grader does after each test."""
-    _news.last = time.monotonic()
+    _news.ticks = 0
+
+
+@cache
+def _backstop(pid: int) -> subprocess.Popen[bytes]:
+    faulthandler.register(signal.SIGUSR2, file=2)
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("backstop.py")), str(pid)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+
+
+def _promise_word_in(seconds: float) -> None:
+    pipe = _backstop(os.getpid()).stdin
+    assert pipe
+    with suppress(BrokenPipeError):  # a scheduler signals every process, and we have yet to save
+        pipe.write(f"{seconds}\n".encode())
 
 
 class Watchdog:
@@ -38,7 +61,7 @@ class Watchdog:
             progress()
             if not self._awake:
                 self._awake = True
-                self._set_backstop()
+                _promise_word_in(self._seconds + GRACE_SECONDS)
                 threading.Thread(target=self._patrol, daemon=True).start()
         try:
             yield
@@ -47,20 +70,17 @@ class Watchdog:
                 self._calls.pop(threading.get_ident(), None)
                 progress()
 
-    def _set_backstop(self) -> None:
-        """A runaway regex holds the GIL, so that no Python runs. This prints where, and exits."""
-        faulthandler.dump_traceback_later(self._seconds + GRACE_SECONDS, exit=True, file=2)
-
     def _patrol(self) -> None:
         while True:
+            time.sleep(TICK)
             with self._lock:
-                if self._calls and time.monotonic() - _news.last > self._seconds:
+                _news.ticks += 1
+                if self._calls and _news.ticks * TICK > self._seconds:
                     self._give_up()
                 if not self._calls:
                     self._awake = False
-                    return faulthandler.cancel_dump_traceback_later()
-                self._set_backstop()
-            time.sleep(0.25)
+                    return _promise_word_in(float("inf"))
+                _promise_word_in(self._seconds + GRACE_SECONDS)
 
     def _give_up(self) -> None:
         thread, where = next(iter(self._calls.items()))

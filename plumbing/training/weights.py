@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -81,26 +82,37 @@ class Export(NamedTuple):
     base: str  # the model that the run started from
 
 
+@torch.no_grad()
+def check_policy(model: Any) -> None:
+    """Finite weights can still be dead ones."""
+    tokens = torch.arange(4, device=model.device)[None]
+    check_alive(model(tokens, use_cache=False).logits.std().log().item())
+
+
 def save_model(model: Any, export: Export, folder: Path) -> None:
     """Write a folder that stops where training did, for from_pretrained and `vllm serve`."""
-    tokens = torch.arange(4, device=model.device)[None]
-    with torch.no_grad():  # finite weights can still be dead ones
-        check_alive(model(tokens, use_cache=False).logits.std().log().item())
-
-    tokenizer, generation = export.chat.tokenizer, model.generation_config
-    listed = generation.eos_token_id
-    listed = listed if isinstance(listed, list) else [listed]
-    ends = dict.fromkeys([*listed, tokenizer.eos_token_id, *export.chat.stop_tokens])
-    generation.eos_token_id = [token for token in ends if token is not None]
-    if generation.temperature or generation.top_p or generation.top_k:
-        generation.do_sample = True  # transformers refuses to save these without it
-
+    check_policy(model)
     weights = {name: weight.to("cpu", copy=True) for name, weight in plain_weights(model)}
-    model.save_pretrained(folder, state_dict=weights)
-    tokenizer.save_pretrained(folder)
+    # transformers refuses to save many a generation config that it loads, so we write that one.
+    with patch.object(model, "generation_config", type(model.generation_config)()):
+        model.save_pretrained(folder, state_dict=weights)
+    _generation_config(model, export.chat).to_json_file(folder / "generation_config.json")
+    export.chat.tokenizer.save_pretrained(folder)
     _edit_json(folder / "config.json", _add_old_rotary_names)
     _edit_json(folder / "tokenizer_config.json", _use_old_tokenizer_names)
     follow_umask(folder)
+
+
+def _generation_config(model: Any, chat: Chat) -> Any:
+    """The start model's, but a reply ends where it did in training, and no sooner."""
+    generation = deepcopy(model.generation_config)
+    listed = generation.eos_token_id
+    listed = listed if isinstance(listed, list) else [listed]
+    ends = dict.fromkeys([*listed, chat.tokenizer.eos_token_id, *chat.stop_tokens])
+    generation.eos_token_id = [token for token in ends if token is not None]
+    generation.max_new_tokens = None
+    generation.max_length = getattr(model.config, "max_position_embeddings", None)
+    return generation
 
 
 def follow_umask(folder: Path) -> None:
