@@ -36,7 +36,8 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from annotated_types import Ge, Gt, Le, Lt
+from annotated_types import Ge, Le, Lt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -53,18 +54,12 @@ from plumbing.training.metrics import UpdateMetrics, eval_metrics
 from plumbing.training.protocols import Problem, Problems
 from plumbing.training.report import Report
 from plumbing.training.tasks import Task
-from plumbing.training.weights import fp32_head, fuse_norms, plain_weights
+from plumbing.training.weights import fuse_norms, plain_weights, watching_head
 
 # ---- 1. Config -----------------------------------------------------------------------------------
 # Each field is a flag. Skip them at first: the sections below explain their terms.
 
-# A type can hold its range, which is checked at the start. Ge is "greater or equal".
-Count = Annotated[int, Gt(0)]
-Natural = Annotated[int, Ge(0)]
-Positive = Annotated[float, Gt(0)]
-NonNegative = Annotated[float, Ge(0)]
-Cap = Annotated[float, Ge(1)]
-Rate = Annotated[float, Ge(0), Lt(1)]
+Rate = Annotated[float, Ge(0), Lt(1)]  # a range in a type is checked at the start
 
 
 @dataclass(frozen=True)
@@ -79,68 +74,68 @@ class Config:
     task_args: tuple[str, ...] = ()  # key=value pairs, which the task finds in each problem
     decontaminate: tuple[str, ...] = ()  # drop problems that resemble those of these sets
     curriculum: str = ""  # draw easy problems first, by pass rates: eval.py's JSONL, or "measure"
-    seed: Natural = 0  # decides the order of problems, the sampling and LoRA's first weights
+    seed: NonNegativeInt = 0  # of the order of problems, the sampling and LoRA's first weights
 
     # -- Sample --
-    steps: Count = 300  # rounds of sampling and training
-    prompts_per_step: Count = 16  # P, the problems in a step, over all GPUs
+    steps: PositiveInt = 300  # rounds of sampling and training
+    prompts_per_step: PositiveInt = 16  # P, the problems in a step, over all GPUs
     group_size: Annotated[int, Ge(2)] = 8  # G, the episodes (attempts) at a problem, to compare
-    max_turns: Count = 1  # the most replies in an episode
-    max_tokens: Count = 1024  # the most tokens in a reply
-    max_prompt_tokens: Count = 1024  # problems with a longer first prompt are dropped
-    max_model_len: Count = 2048  # the most tokens in an episode, prompts included
+    max_turns: PositiveInt = 1  # the most replies in an episode
+    max_tokens: PositiveInt = 1024  # the most tokens in a reply
+    max_prompt_tokens: PositiveInt = 1024  # problems with a longer first prompt are dropped
+    max_model_len: PositiveInt = 2048  # the most tokens in an episode, prompts included
     temperature: Annotated[float, Ge(0.01)] = 1.0  # higher explores more
     thinking: bool = False  # let a model such as Qwen3 think before it replies
     stop: tuple[str, ...] = ()  # a reply also ends at any of these strings, and keeps it
-    steps_per_sample: Count = 1  # K: sample this many steps' problems at once, which is faster
+    steps_per_sample: PositiveInt = 1  # K: sample this many steps' problems at once, for speed
 
     # -- Advantages and loss weights --
     scale_advantages: bool = True  # divide advantages by their group's standard deviation
     average: Literal["token", "episode", "prompt", "constant"] = "token"  # loss normalization
     tied: Literal["skip", "train", "drop", "resample"] = "skip"  # for a group of equal rewards
     mask_truncated: bool = False  # leave out episodes that ran out of tokens
-    overlong_tokens: Natural = 0  # penalize replies that end this near max_tokens, by 0 to 1
+    overlong_tokens: NonNegativeInt = 0  # penalize replies this near max_tokens, by 0 to 1
 
     # -- Loss --
     loss: Literal["clip", "cispo"] = "clip"  # how to limit the importance ratio, off-policy
-    updates_per_step: Count = 1  # optimizer updates on each step's episodes
+    updates_per_step: PositiveInt = 1  # optimizer updates on each step's episodes
     clip_low: Annotated[float, Ge(0), Le(1)] = 0.2  # clip: stop pushing down at a ratio of 1 - this
-    clip_high: NonNegative = 0.2  # clip: stop pushing a token up at a ratio of 1 + this
-    cispo_cap: Cap = 5.0  # cispo: the largest ratio that a token is weighted by
-    sampler_cap: Cap = 3.0  # the largest correction for the sampler's rounding
-    kl_coef: NonNegative = 0.001  # the pull towards the reference; 0 needs no reference
+    clip_high: NonNegativeFloat = 0.2  # clip: stop pushing a token up at a ratio of 1 + this
+    cispo_cap: Annotated[float, Ge(1)] = 5.0  # cispo: the largest ratio that weights a token
+    sampler_cap: Annotated[float, Ge(1)] = 3.0  # the largest correction for vLLM's rounding
+    kl_coef: NonNegativeFloat = 0.001  # the pull towards the reference; 0 needs no reference
 
     # -- Train --
-    lr: NonNegative = 1e-6  # AdamW's learning rate; LoRA and tiny models want about 1e-5
-    warmup_steps: Natural = 0  # the learning rate rises linearly over this many first steps
-    decay_steps: Natural = 0  # the learning rate falls to a tenth over this many last steps
+    lr: NonNegativeFloat = 1e-6  # the learning rate; LoRA and tiny models want about 1e-5
+    warmup_steps: NonNegativeInt = 0  # the learning rate rises over this many first steps
+    decay_steps: NonNegativeInt = 0  # it falls to a tenth over this many last steps
     betas: tuple[Rate, Rate] = (0.9, 0.999)  # AdamW's decay rates for its two moments
-    adam_eps: Positive = 1e-8  # AdamW's epsilon
-    weight_decay: NonNegative = 0.0  # AdamW's weight decay
-    max_grad_norm: NonNegative = 1.0  # larger gradients are scaled down to this; 0 is off
-    lora_rank: Natural = 0  # train LoRA adapters of this width; 0 trains every weight
-    lora_alpha: Positive = 64.0  # adapters are scaled by this over their width
+    adam_eps: PositiveFloat = 1e-8  # AdamW's epsilon
+    weight_decay: NonNegativeFloat = 0.0  # AdamW's weight decay
+    max_grad_norm: NonNegativeFloat = 1.0  # larger gradients are scaled down to this; 0 is off
+    lora_rank: NonNegativeInt = 0  # train LoRA adapters of this width; 0 trains every weight
+    lora_alpha: PositiveFloat = 64.0  # adapters are scaled by this over their width
 
     # -- Precision and memory --
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"  # bfloat16 on a GPU, else float32
     fp32_head: bool = False  # compute logits in float32, so that sampler and policy agree better
     prefix_tree: bool = True  # compute a shared prompt once; if off, `padded_logprobs` runs
-    micro_batch_tokens: Count = 8192  # tokens in a backward pass; changes memory, not the update
+    micro_batch_tokens: PositiveInt = 8192  # in a backward pass; changes memory, not the update
     gradient_checkpointing: bool = True  # recompute activations: much less memory, a third slower
-    gpu_gib: Positive | None = None  # the GPU memory to plan for; by default the card's
+    gpu_gib: PositiveFloat | None = None  # the GPU memory to plan for; by default the card's
 
     # -- Evaluation and the run's folder --
     out: str = ""  # the run's folder; by default runs/<recipe>
-    holdout: Natural | None = None  # problems kept for evaluation; by default a tenth, up to 100
+    holdout: NonNegativeInt | None = None  # problems to evaluate on; by default a tenth, up to 100
     eval_data: tuple[str, ...] = ()  # more sets to evaluate on
-    eval_limit: Natural = 0  # the most problems used from each of those; 0 is all
+    eval_limit: NonNegativeInt = 0  # the most problems used from each of those; 0 is all
     eval_by: tuple[str, ...] = ()  # also log evaluations by each value of these columns
-    eval_every: Natural = 25  # steps between evaluations; 0 turns them off
-    eval_temperature: NonNegative = 1.0  # 0 is greedy
-    eval_samples: Count | None = None  # tries at each problem; 1, or G if the reward takes `group`
-    save_every: Natural = 50  # steps between checkpoints; the last step is always saved
-    log_groups: Natural = 2  # the groups of each step that are written to episodes.jsonl
-    reward_timeout: Positive = 120.0  # seconds until a task that does not return stops the run
+    eval_every: NonNegativeInt = 25  # steps between evaluations; 0 turns them off
+    eval_temperature: NonNegativeFloat = 1.0  # 0 is greedy
+    eval_samples: PositiveInt | None = None  # tries at a problem; 1, or G if reward takes `group`
+    save_every: NonNegativeInt = 50  # steps between checkpoints; the last is always saved
+    log_groups: NonNegativeInt = 2  # the groups of a step that are written to episodes.jsonl
+    reward_timeout: PositiveFloat = 120.0  # seconds until a task that is stuck stops the run
     wandb: str = ""  # also log to this Weights & Biases project, or team/project
     resume: bool = False  # continue from the newest checkpoint in --out, if there is one
     dry_run: bool = False  # show the settings, a prompt and the memory needed; load no weights
@@ -160,11 +155,11 @@ class Episode:
 
     problem: Problem
     tokens: list[int] = field(default_factory=list)  # prompts and replies, in order
-    mask: list[bool] = field(default_factory=list)  # per token: did the model choose it?
+    mask: list[bool] = field(default_factory=list)  # per token: chosen by the model, so trained on?
     logprobs: list[float] = field(default_factory=list)  # per token: the sampler's, or 0
     prefill: str = ""  # text, such as "<think>", with which the prompt starts the next reply
     replies: list[str] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)  # per reply: its tokens
+    lengths: list[int] = field(default_factory=list)  # per reply: the tokens that were sampled
     truncated: bool = False  # did it run out of tokens?
     parts: dict[str, float] = field(default_factory=dict)  # what the task's reward returned
     reward: float = 0.0
@@ -172,6 +167,7 @@ class Episode:
     advantage: float = 0.0  # how much better than its group it did (section 3)
     weight: float = 0.0  # how much each of its chosen tokens counts in the loss (section 4)
     age: int = 0  # the steps from its sampling to its use; 0 with the defaults (section 9)
+    off_policy: bool = False  # set it if your edit samples from another prompt, or another model
     evaluating: bool = False  # is it played for a score, and not to learn from?
     state: dict[str, Any] = field(default_factory=dict)  # the task's own, such as a game's board
 
@@ -391,7 +387,7 @@ def assign_weights(groups: Sequence[Group], cfg: Config) -> None:
     #     resample   drop it, and draw another group in its place (section 9)
     if cfg.tied in ("drop", "resample"):
         groups = [group for group in groups if not is_tied(group)]
-    lengths = table(groups, lambda e: sum(e.lengths) if is_kept(e, cfg) else 0)
+    lengths = table(groups, lambda e: sum(e.mask) if is_kept(e, cfg) else 0)
     for group, weights in zip(groups, loss_weights(lengths, cfg)):
         skipped = cfg.tied == "skip" and is_tied(group) and not cfg.kl_coef
         for episode, weight in zip(group, weights.tolist()):
@@ -402,7 +398,7 @@ def assign_weights(groups: Sequence[Group], cfg: Config) -> None:
 # A reply's log p is the sum of its tokens' log-probabilities. vLLM gave us those, but with no
 # gradient, so we pass the episodes through the policy and compute them again.
 #
-# Shapes: E episodes, T positions, N tokens that the model chose, V tokens in the vocabulary.
+# Shapes: E episodes, T positions, N chosen tokens, V tokens in the vocabulary, H the hidden size.
 
 
 def padded(rows: Sequence[Any], device: torch.device, dtype: type = np.float32) -> Tensor:
@@ -425,17 +421,24 @@ def read_logits(
     return torch.stack([logp, entropy], dim=1)
 
 
-def padded_logprobs(model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: Config) -> Tensor:
-    """`read_logits` at the N tokens that the model chose, which are those in `mask`, (E, T)."""
+def padded_logprobs(
+    model: Any, episodes: Sequence[Episode], mask: Tensor, cfg: Config
+) -> tuple[Tensor, Tensor]:
+    """`read_logits`, and the head's input, at the N tokens in `mask`, (E, T). -> (N, 2), (N, H)."""
     tokens = padded([e.tokens for e in episodes], model.device, int)  # (E, T)
-    with fp32_head(model) if cfg.fp32_head else nullcontext():
+    with watching_head(model, cfg.fp32_head) as head:
         logits = model(tokens, use_cache=False).logits  # (E, T, V); no real token sees the padding
     predicts_chosen = mask.roll(-1, dims=1)  # the logits at t predict the token at t + 1
-    return read_logits(logits[predicts_chosen], tokens[mask], cfg.temperature)
+    values = read_logits(logits[predicts_chosen], tokens[mask], cfg.temperature)
+    return values, head.input[predicts_chosen]
 
 
 def token_logprobs(
-    model: Any, episodes: Sequence[Episode], cfg: Config, with_entropy: bool = True
+    model: Any,
+    episodes: Sequence[Episode],
+    cfg: Config,
+    with_entropy: bool = True,
+    with_hidden: bool = False,  # also return the (N, H) states that predict them, as for a critic
 ) -> tuple[Tensor, ...]:
     """Log-probabilities and entropies at the tokens that the model chose, else 0. Each (E, T)."""
     mask = padded([e.mask for e in episodes], model.device, bool)
@@ -443,11 +446,12 @@ def token_logprobs(
     # shared prompt once. A run checks that they agree. If you edit that, pass --no-prefix-tree.
     if tree.is_used(model, cfg.prefix_tree):
         how = read_logits, cfg.temperature, with_entropy, cfg.fp32_head
-        values = tree.logprobs(model, episodes, *how)
+        values, hidden = tree.logprobs(model, episodes, *how)
     else:
-        values = padded_logprobs(model, episodes, mask, cfg)
+        values, hidden = padded_logprobs(model, episodes, mask, cfg)
     zeros = torch.zeros(*mask.shape, 2, device=model.device)
-    return zeros.index_put((mask,), values).unbind(dim=-1)
+    logp, entropy = zeros.index_put((mask,), values).unbind(dim=-1)
+    return (logp, entropy, hidden) if with_hidden else (logp, entropy)
 
 
 @torch.no_grad()
@@ -538,12 +542,8 @@ def load_model(cfg: Config, device: torch.device) -> Any:
     dtype = process.dtype_name(cfg.dtype, device.type == "cuda")
     folder = models.model_folder(cfg.model, dtype)
     attention = tree.attention(folder, cfg.prefix_tree)
-    model: Any = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation=attention
-    )
-    if device.type == "cuda":
-        fuse_norms(model)
-    return model.to(device)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=attention)
+    return fuse_norms(model.to(device)) if device.type == "cuda" else model.to(device)
 
 
 def deepspeed_settings(cfg: Config, device: torch.device) -> dict[str, Any]:
@@ -596,6 +596,8 @@ class Trainer:
             )
             self.wrapped = get_peft_model(self.model, lora)
 
+        # ZeRO-2 hands the optimizer each parameter group as one flat vector. AdamW does not mind,
+        # but an optimizer of matrices would silently find none: docs/examples/muon.diff has a way.
         trained = [weight for weight in self.wrapped.parameters() if weight.requires_grad]
         adam = torch.optim.AdamW(
             trained, cfg.lr, cfg.betas, cfg.adam_eps, cfg.weight_decay, fused=True
@@ -603,6 +605,8 @@ class Trainer:
         self.engine, *_ = deepspeed.initialize(
             model=self.wrapped, optimizer=adam, config=deepspeed_settings(cfg, device)
         )
+        groups = self.engine.optimizer.param_groups  # each keeps its own multiple of the rate
+        self.lr_scales = [group["lr"] / cfg.lr if cfg.lr else 1.0 for group in groups]
         self.updates = 0  # once this moves, the weights are no longer those of the step before
 
     @timed("train")
@@ -617,11 +621,12 @@ class Trainer:
         if not batches:  # no update at all: Adam's momentum would still move the weights
             return log.results()
 
-        self.engine.optimizer.param_groups[0]["lr"] = lr
+        for parameters, scale in zip(self.engine.optimizer.param_groups, self.lr_scales):
+            parameters["lr"] = scale * lr
         for _ in range(cfg.updates_per_step):
             for batch in batches:
                 self.backward(batch, cfg, log)
-            log.check_gap()  # stops the run if the sampler and the policy are not the same model
+            log.check(self.engine)  # stops the run if the sampler and the policy are not one model
             self.updates += 1
             self.engine.step()  # changes nothing if the gradient is not finite
             log.add_update(self.engine.get_global_grad_norm())
@@ -641,7 +646,7 @@ class Trainer:
 
         # At the first update, the policy still has the weights that sampled this step's episodes,
         # so `old` is logp itself. An earlier step's weights are gone, so we use vLLM's record.
-        fresh = padded([[e.age == 0] for e in episodes], device, bool)  # (E, 1)
+        fresh = padded([[e.age == 0 and not e.off_policy] for e in episodes], device, bool)
         if batch.old is None:
             batch.old = torch.where(fresh, logp.detach(), sampled)
         old = batch.old

@@ -17,12 +17,14 @@ from torch.utils._pytree import tree_map
 
 META = torch.device("meta")
 SMALL = 2**21  # the most elements in a tensor whose values we follow
+LARGE = 2**25  # elements; a tensor on the CPU that has more is given no memory
 UNKNOWN = 1e-3  # what a float is taken to be, if only a real model could have computed it
 BLOCK = 512  # CUDA's allocator rounds each tensor up to so many bytes
 
 PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "mv", "dot"}
 ONE_DTYPE = PRODUCTS | {"_varlen_attn", "_scaled_dot_product_flash_attention"}
 TAKE_CPU_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
+MAKE = {"_to_copy", "empty", "zeros", "empty_like", "zeros_like"}
 NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "set_"}
 WRITE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "zero_", "fill_"}
 
@@ -78,6 +80,7 @@ class MetaGpu(TorchDispatchMode):
         super().__init__()
         self.sizes: dict[int, int] = {}  # the bytes of each live tensor, by its key
         self.values: dict[int, torch.UntypedStorage] = {}  # on the CPU, for those that we follow
+        self.on_host: set[int] = set()  # the keys of large tensors that stand for the host's
         self.answers: dict[Any, Any] = {}
         self.live = 0
         self.peak = 0
@@ -89,6 +92,8 @@ class MetaGpu(TorchDispatchMode):
             return op(*args, **kwargs)
         name = op.overloadpacket.__name__
         inputs = tensors(*args, *kwargs.values())
+        if self.is_for_host(name, args, kwargs, inputs):
+            return self.on_pretend_host(op, args, kwargs)
         check_as_cuda(name, args, inputs)
         reads_gpu = any(tensor.is_meta for tensor in inputs)
 
@@ -129,6 +134,19 @@ class MetaGpu(TorchDispatchMode):
         return result
 
     # -- Memory --
+
+    def is_for_host(self, name: str, args: Any, kwargs: Any, inputs: list[Tensor]) -> bool:
+        """An offloaded optimizer's tensors would not fit a laptop, so they are on meta too."""
+        if kwargs.get("device") == torch.device("cpu") and name in MAKE:
+            return (inputs[0].numel() if inputs else math.prod(args[0])) > LARGE
+        return bool(inputs) and key(inputs[0]) in self.on_host
+
+    def on_pretend_host(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result = op(*args, **kwargs | ({"device": META} if "device" in kwargs else {}))
+        for tensor in tensors(result):
+            self.on_host.add(key(tensor))
+            weakref.finalize(tensor.untyped_storage(), self.on_host.discard, key(tensor))
+        return result
 
     def allocate(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()

@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -46,6 +47,17 @@ def flash_attention(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> Any:
     return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
 
 
+class AnyGenerator(torch.Generator):
+    """The meta device has none of its own."""
+
+    def __new__(cls, device: Any = None) -> Any:
+        return super().__new__(cls)
+
+
+def _on_meta(values: Any, dtype: torch.dtype) -> Any:
+    return torch.tensor(values, dtype=dtype).to(META)
+
+
 def collective(*args: Any, **kwargs: Any) -> None:
     """With one rank there is nothing to exchange."""
     if not all(tensor.is_meta for tensor in tensors(*args, *kwargs.values())):
@@ -70,6 +82,7 @@ def pretend_cuda() -> Iterator[MetaGpu]:
         (process, "dtype_name", lambda chosen, on_gpu: dtype_name(chosen, True)),
         (metrics, "MOST_GAP", math.inf),  # the model's numbers are made up
         (metrics, "check_alive", lambda number: None),
+        (torch, "Generator", AnyGenerator),
         (tree, "best_attention", lambda *_: tree.varlen_attention),
         (torch.nn.functional, "scaled_dot_product_attention", flash_attention),
         (optimizer, "_get_fused_kernels_supported_devices", lambda: ["meta"]),
@@ -78,6 +91,8 @@ def pretend_cuda() -> Iterator[MetaGpu]:
         (accelerator, "is_bf16_supported", lambda: True),
         (accelerator, "available_memory", lambda *_: 60 * GIB),
     ]
+    for name, dtype in (("FloatTensor", torch.float32), ("ByteTensor", torch.uint8)):
+        answers.append((type(accelerator), name, staticmethod(partial(_on_meta, dtype=dtype))))
     for name in ("all_reduce", "broadcast", "all_gather", "all_gather_into_tensor"):
         answers.append((backend, name, collective))
     with ExitStack() as stack:
@@ -127,9 +142,11 @@ def worst_episodes(cfg: Any, uses_tree: bool) -> list[tuple[list[int], int]]:
 def warm_trainer(script: Any, cfg: Any, gpu: MetaGpu) -> Any:
     """A Trainer after its first update, in which Adam's state appears."""
     trainer = script.Trainer(cfg, META)
-    for placeholder in tensors(trainer.engine.optimizer.round_robin_bit16_meta):
-        gpu.live -= gpu.sizes[key(placeholder)]  # DeepSpeed has these on meta on a real GPU too
-        gpu.sizes[key(placeholder)] = 0
+    zero = trainer.engine.optimizer  # a real GPU has the first on meta, and the second on the host
+    offloaded = getattr(zero, "param_buffer_of_bit16_for_cpu_offload_groups", [])
+    for elsewhere in tensors(zero.round_robin_bit16_meta, offloaded):
+        gpu.live -= gpu.sizes.get(key(elsewhere), 0)
+        gpu.sizes[key(elsewhere)] = 0
     gpu.peak = gpu.live
     trainer.update(make_groups(script, cfg, [([0], 2), ([0], 2)]), cfg, cfg.lr)
     return trainer
@@ -144,8 +161,7 @@ def counted_peak(script: Any, cfg: Any) -> int:
             script.token_logprobs(trainer.model, group, replace(cfg, prefix_tree=False))
         episodes = worst_episodes(cfg, tree.is_used(trainer.model, cfg.prefix_tree))
         trainer.update(make_groups(script, cfg, episodes), cfg, cfg.lr)
-        with patch.object(torch, "Generator", return_value=torch.Generator()):  # meta has none
-            deque(weights.plain_weights(trainer.model), maxlen=3)  # as vLLM takes them in a sync
+        deque(weights.plain_weights(trainer.model), maxlen=3)  # as vLLM takes them in a sync
     return gpu.peak
 
 

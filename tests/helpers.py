@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+from launch import launch
 from safetensors.torch import load_file
 
 import nano_grpo as grpo
@@ -18,6 +19,7 @@ from plumbing.preflight import memory
 from plumbing.reports import card
 from plumbing.storage.stored import read_log
 from plumbing.training import checkpoint, exits, models, process
+from plumbing.training.format import checkpoints
 
 ASK = [{"role": "user", "content": "hi"}]
 SGD_RATE = 1024.0  # large, so that a step is not lost in the rounding of the weights
@@ -222,3 +224,19 @@ def weightless_run(cfg, script=grpo.__file__):
     run.publish = lambda: card.publish(cfg, run.task, run.chat, run.data.eval_sets, run.folder.step)
     with patch.object(checkpoint, "save", write), run.start, run.folder:
         yield run
+
+
+def assert_resumes_exactly(flags, folder):
+    """The module `fork`, stopped after step 2, and with a reward that fails then. -> its log."""
+    whole, stopped, failed = (folder / name for name in ("whole", "stopped", "failed"))
+    job = launch("fork", *flags, "--out", stopped, "--steps", 2)
+    assert job.status == 0, job.output
+    env = {"LETTER_TASK_FAILS": f"2 {failed / 'metrics.jsonl'}"}
+    job = launch("fork", *flags, "--out", failed, env=env)
+    assert "This failure was asked for" in job.output and list(checkpoints(failed)) == [2]
+    for out in (whole, stopped, failed):
+        job = launch("fork", *flags, "--out", out, "--resume")
+        assert job.status == 0, job.output
+        assert untimed_metrics(out) == untimed_metrics(whole)
+        assert same_weights(saved_weights(out / "model"), saved_weights(whole / "model"))
+    return untimed_metrics(whole)

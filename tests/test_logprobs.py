@@ -202,7 +202,7 @@ def test_the_start_compares_the_tree_with_the_padded_pass(tiny, monkeypatch, dty
     model, padded = grpo.load_model(cfg, CPU), grpo.padded_logprobs
     arguments = model, [5, 9, 200, 7, 31]
     grpo.check_tree(*arguments, cfg)
-    monkeypatch.setattr(grpo, "padded_logprobs", lambda *args: 1.1 * padded(*args))
+    monkeypatch.setattr(grpo, "padded_logprobs", lambda *args: (1.1 * padded(*args)[0], None))
     with pytest.raises(UserError, match="--no-prefix-tree"):
         grpo.check_tree(*arguments, cfg)
     grpo.check_tree(*arguments, config(tiny, prefix_tree=False))

@@ -218,7 +218,7 @@ def test_a_break_in_the_loop_leaves_that_steps_weights_in_the_model(
 
 def edit_the_padded_pass():
     padded = grpo.padded_logprobs
-    grpo.padded_logprobs = lambda *args: padded(*args) - 0.01
+    grpo.padded_logprobs = lambda *args: (padded(*args)[0] - 0.01, None)
 
 
 def test_an_edit_to_the_padded_pass_stops_the_run_unless_it_is_used(letters, tmp_path):
@@ -245,4 +245,15 @@ def test_the_smoke_check_sees_the_reward_rise_and_the_sync_hold(capsys, monkeypa
     assert [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()[1:]] == [
         "The reward rose",
         "The sync held",
+        "The resume held",
     ]
+
+
+def test_the_smoke_check_catches_state_that_is_not_saved(tmp_path, monkeypatch):
+    script = Path(grpo.__file__).read_text().replace("MOST_DRAWS = 8", "SEEN = []\nMOST_DRAWS = 8")
+    script = script.replace("    warmup = min(", "    SEEN.append(step)\n    warmup = min(")
+    script = script.replace("return cfg.lr * warmup", "return cfg.lr * 0.99 ** len(SEEN) * warmup")
+    (tmp_path / "forgetful.py").write_text(script)
+    monkeypatch.setattr(sys, "argv", ["smoke", str(tmp_path / "forgetful.py")])
+    with pytest.raises(SystemExit, match=r"the resume differs.*in lr.*TrainState"):
+        smoke.main()

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import same_weights, saved_weights, untimed_metrics
+from helpers import assert_resumes_exactly, untimed_metrics
 from launch import launch, two_ranks
 
 import nano_grpo as grpo
@@ -33,7 +33,7 @@ REPLAY = {  # its buffer changes before the step samples too, and so before a re
     FIELD: FIELD + "    buffer: list[Group] = field(default_factory=list)\n",
     SAMPLE: "        for old in state.buffer:\n            old[0].reward += 0.1\n" + SAMPLE,
     "        assign_advantages(groups, cfg)  # better": (
-        "        old = random.Random(step).sample(state.buffer, min(2, len(state.buffer)))\n"
+        "        old = random.sample(state.buffer, min(2, len(state.buffer)))\n"
         "        state.buffer += groups\n"
         "        groups = groups + [[replace(e, age=1) for e in group] for group in old]\n"
         "        assign_advantages(groups, cfg)  # better"
@@ -47,16 +47,6 @@ SCORES = {  # what an evaluation found decides later steps
     ),
     "learning_rate(step, cfg))  #": "state.scale * learning_rate(step, cfg))  #",
 }
-FAILING_TASK = """
-import os, sys
-from checks.letter_task import build_prompt, reward as letters
-
-def reward(problem, replies, episode):
-    log = os.environ.get("FAIL_AFTER_STEP_2")
-    if log and not episode.evaluating and os.path.exists(log) and '"step": 2' in open(log).read():
-        raise ConnectionError("the judge is down")
-    return letters(problem, replies)
-"""
 
 
 def fork_with(edits, folder, monkeypatch):
@@ -65,18 +55,12 @@ def fork_with(edits, folder, monkeypatch):
         assert script.count(old) == 1, old
         script = script.replace(old, new)
     (folder / "fork.py").write_text(script)
-    (folder / "failing.py").write_text(FAILING_TASK)
     monkeypatch.syspath_prepend(folder)
 
 
-def flags_for(letters, folder):
-    more = ["--task", folder / "failing.py", "--kl-coef", 0.05, "--lr", 3e-3, "--eval-every", 2]
+def flags_for(letters):
+    more = ["--kl-coef", 0.05, "--lr", 3e-3, "--eval-every", 2]
     return [*letters, *more, "--steps", 4, "--resume"]
-
-
-def assert_same_run(ours, theirs):
-    assert untimed_metrics(ours) == untimed_metrics(theirs)
-    assert same_weights(saved_weights(ours / "model"), saved_weights(theirs / "model"))
 
 
 @pytest.mark.parametrize("edits", [ADAPTIVE_KL, REPLAY, SCORES], ids=["kl", "replay", "scores"])
@@ -84,16 +68,8 @@ def test_a_fork_resumes_exactly_after_a_stop_and_after_a_failed_reward(
     edits, letters, tmp_path, monkeypatch
 ):
     fork_with(edits, tmp_path, monkeypatch)
-    flags = flags_for(letters, tmp_path)
-    whole, stopped, failed = (tmp_path / name for name in ("whole", "stopped", "failed"))
-    assert launch("fork", *flags, "--out", stopped, "--steps", 2).status == 0
-    env = {"FAIL_AFTER_STEP_2": str(failed / "metrics.jsonl")}
-    job = launch("fork", *flags, "--out", failed, env=env)
-    assert "the judge is down" in job.output and list(checkpoints(failed)) == [2]
-    for out in (whole, stopped, failed):
-        job = launch("fork", *flags, "--out", out)
-        assert job.status == 0, job.output
-        assert_same_run(out, whole)
+    flags = flags_for(letters)
+    assert_resumes_exactly(flags, tmp_path)
 
 
 def test_each_rank_gets_its_own_state_back(letters, tmp_path, monkeypatch):
@@ -101,9 +77,7 @@ def test_each_rank_gets_its_own_state_back(letters, tmp_path, monkeypatch):
     count += '        metrics["last"] = ranks.gather(state.mine)[-1]\n'
     fork_with({FIELD: FIELD + "    mine: int = 0\n", LOG: count + LOG}, tmp_path, monkeypatch)
     for steps in (1, 2):
-        two_ranks(
-            "fork", *flags_for(letters, tmp_path), "--out", tmp_path / "run", "--steps", steps
-        )
+        two_ranks("fork", *flags_for(letters), "--out", tmp_path / "run", "--steps", steps)
     assert untimed_metrics(tmp_path / "run")[-1]["last"] == 4
 
 
@@ -170,7 +144,7 @@ def test_a_tensor_a_small_module_and_their_optimizer_are_filled_in_place(tmp_pat
 
 def folder_with(state, path):
     trainer = SimpleNamespace(updates=0, engine=SimpleNamespace(global_steps=0))
-    return RunFolder(path, 0, trainer, state, Trust(state), None, save_every=0), trainer
+    return RunFolder(path, 0, trainer, state, Trust(state), None, save_every=0, seed=0), trainer
 
 
 class OnlySaves:

@@ -1,12 +1,8 @@
 """The variants of docs/algorithms.md against TRL or their papers, and docs/forking.md's diffs."""
 
-import importlib.util
 import json
 import math
 import re
-import shutil
-import subprocess
-import sys
 from itertools import combinations, product
 from pathlib import Path
 from statistics import fmean, pstdev
@@ -24,25 +20,8 @@ from plumbing.training.format import checkpoints
 from plumbing.training.metrics import UpdateMetrics
 
 EXAMPLES = ROOT / "docs/examples"
-DIFFS = sorted(path.stem for path in EXAMPLES.glob("*.diff"))
-
-
-@pytest.fixture
-def forked(tmp_path, monkeypatch):
-    """Apply diffs to a copy of the trainer, which becomes the module `fork`."""
-
-    def apply(*names):
-        shutil.copy(grpo.__file__, tmp_path)
-        for name in names:
-            subprocess.run(["git", "apply", EXAMPLES / f"{name}.diff"], cwd=tmp_path, check=True)
-        path = (tmp_path / "nano_grpo.py").rename(tmp_path / "fork.py")
-        monkeypatch.syspath_prepend(tmp_path)
-        spec = importlib.util.spec_from_file_location("fork", path)
-        monkeypatch.setitem(sys.modules, "fork", importlib.util.module_from_spec(spec))
-        spec.loader.exec_module(sys.modules["fork"])
-        return sys.modules["fork"]
-
-    return apply
+DEEP = {"ppo", "muon", "ema-reference", "replay", "offload"}  # test_deep_forks.py has these
+DIFFS = sorted({path.stem for path in EXAMPLES.glob("*.diff")} - DEEP)
 
 
 def scored(length=1, truncated=False, **parts):

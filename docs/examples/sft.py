@@ -55,7 +55,8 @@ def update(trainer, batch, cfg, lr):
         logp, _ = grpo.token_logprobs(trainer.model, part, cfg, with_entropy=False)
         trainer.engine.backward(-logp.sum() / tokens, scale_wrt_gas=False)
         loss -= logp.sum().item() / tokens
-    trainer.engine.optimizer.param_groups[0]["lr"] = lr
+    for parameters, scale in zip(trainer.engine.optimizer.param_groups, trainer.lr_scales):
+        parameters["lr"] = scale * lr
     trainer.engine.step()
     return loss
 

@@ -150,7 +150,8 @@ def estimate(cfg: Any, on_gpu: bool, training: bool = True) -> Estimate:
     # A trained parameter has a float32 copy and Adam's two moments, which the ranks divide.
     trained = shape.adapter * cfg.lora_rank or shape.parameters
     frozen = weights if cfg.lora_rank or cfg.kl_coef else 0
-    trainer = frozen + trained * (size + 12 / ranks.count()) if training else 0
+    optimizer = 0 if getattr(cfg, "offload", False) else 12 / ranks.count()  # see offload.diff
+    trainer = frozen + trained * (size + optimizer) if training else 0
     gradient = 4 * trained / ranks.count()
     peak = FRAGMENTATION * (trainer + gradient + backward_bytes(cfg, shape, size)) + CONTEXT
 

@@ -89,7 +89,8 @@ class Start(AbstractContextManager["Start"]):
         trust, export = Trust(state, self._train), Export(self._chat, self._cfg.model)
         if self.step:
             self._load(trainer.engine, state, trust)
-        return RunFolder(self.path, self.step, trainer, state, trust, export, self._cfg.save_every)
+        save_every, seed = self._cfg.save_every, self._cfg.seed
+        return RunFolder(self.path, self.step, trainer, state, trust, export, save_every, seed)
 
     def _load(self, engine: Any, state: Any, trust: Trust) -> None:
         assert self._resume

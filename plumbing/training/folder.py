@@ -1,12 +1,14 @@
 """Ending a step, and keeping it: however the run ends, its last finished step is saved."""
 
 import gc
+import random
 import shutil
 import traceback
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from plumbing.messages import UserError
@@ -28,13 +30,14 @@ class RunFolder(AbstractContextManager["RunFolder"]):
         trust: Trust,
         export: Export,
         save_every: int,
+        seed: int,
     ) -> None:
         """`trainer` and `state` are as they were at the end of `step`, which is saved."""
         self.path, self._trainer, self._trust, self._export = path, trainer, trust, export
-        self._save_every = save_every
-        self.step = self._saved_step = step  # the last finished one, and the last saved
+        self._save_every, self._seed = save_every, seed
+        self._saved_step = step
         self._modules = {name for name, value in vars(state).items() if has_state(value)}
-        self._keep(state)
+        self._keep(step, state)
         restore(state, self._snapshot.fields)  # so a field that cannot be loaded shows now too
 
     @property
@@ -44,12 +47,11 @@ class RunFolder(AbstractContextManager["RunFolder"]):
 
     def end_step(self, step: int, state: Any) -> None:
         """From here until the next update, a checkpoint holds this step and this state."""
-        self._keep(state)
-        self.step = step
+        self._keep(step, state)
         if self._save_every and step % self._save_every == 0:
             self.save()
 
-    def _keep(self, state: Any) -> None:
+    def _keep(self, step: int, state: Any) -> None:
         for name, value in vars(state).items():
             if has_state(value) != (name in self._modules):
                 raise UserError(
@@ -57,7 +59,11 @@ class RunFolder(AbstractContextManager["RunFolder"]):
                     "never: a resume loads into the object that is there. Make it in `run`."
                 )
         self._snapshot = Snapshot(state, self._trust)
-        self._state, self._updates = state, self._count_updates()
+        self.step, self._state, self._updates = step, state, self._count_updates()
+        # So that a fork which uses the global generators draws the same after a resume.
+        random.seed(f"{self._seed} after step {step}")
+        np.random.seed(random.getrandbits(32))
+        torch.manual_seed(random.getrandbits(32))
 
     def _count_updates(self) -> tuple[int, int]:
         """Those that the script has begun, and that DeepSpeed has made: a fork may add its own."""

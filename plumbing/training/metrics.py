@@ -98,6 +98,7 @@ class UpdateMetrics:
         """`known` are logged as they are."""
         self._known = known
         self._norms: list[float] = []
+        self._own_norm: float | None = None
         # By name, for each micro-batch: a sum or an extreme, and a count of tokens.
         self._pieces: dict[str, list[Tensor]] = defaultdict(list)
 
@@ -113,7 +114,8 @@ class UpdateMetrics:
         self._add("logprob_gap", difference.abs(), fresh)
 
     def add_update(self, grad_norm: float) -> None:
-        self._norms.append(float(grad_norm))
+        is_skipped = not math.isfinite(grad_norm)
+        self._norms.append(float(grad_norm if is_skipped else self._own_norm or grad_norm))
 
     def _add(self, name: str, values: Tensor, mask: Tensor) -> None:
         values = values.detach().float()
@@ -133,6 +135,12 @@ class UpdateMetrics:
                 everyone[name] += [piece for piece in pieces if piece[1]]
         return {name: pieces for name, pieces in everyone.items() if pieces}
 
+    def check(self, engine: Any) -> None:
+        """Between the backward passes and the update."""
+        if any(group.get("use_muon") for group in engine.optimizer.param_groups):
+            self._own_norm = _gradient_norm(engine.optimizer)  # DeepSpeed's would be the update's
+        self.check_gap()
+
     def check_gap(self) -> None:
         pieces = self._gathered().get("logprob_gap")
         gap = _combined("logprob_gap", pieces) if pieces else 0.0
@@ -140,7 +148,8 @@ class UpdateMetrics:
         if gap > MOST_GAP:
             raise UserError(
                 f"The sampler's log-probabilities are {gap:.2f} from the policy's on average, so "
-                "they are not the same model. Check any edit to the sync or the log-probabilities."
+                "they are not the same model. Check any edit to the sync or the log-probabilities. "
+                "If you sample off-policy on purpose, set `episode.off_policy`."
             )
 
     def results(self) -> dict[str, float]:
@@ -154,6 +163,15 @@ class UpdateMetrics:
         found["trained_tokens"] = int(tokens) // max(1, len(self._norms))
         found["skipped_updates"] = len(self._norms) - len(finite)
         return self._known | found
+
+
+def _gradient_norm(zero: Any) -> float:
+    squares = 0.0
+    for number, offset in enumerate(zero.first_offset):
+        whole = zero.all_grad_tensors.get(number)  # the first may have begun on the rank before
+        mine = whole[bool(offset) :] if whole else zero.averaged_gradients[number]
+        squares += sum(gradient.float().square().sum() for gradient in mine)
+    return math.sqrt(sum(ranks.gather(float(squares))))
 
 
 def _combined(name: str, pieces: Sequence[Sequence[float]]) -> float:

@@ -210,7 +210,7 @@ def logprobs(
     temperature: float,
     with_entropy: bool,
     fp32_head: bool,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """`padded_logprobs`, with each node passing through the model once."""
     nodes, paths, branches = prefix_tree([e.tokens for e in episodes])
     tokens, positions, parents = nodes.to(model.device)
@@ -223,9 +223,9 @@ def logprobs(
     output = body(tokens[None], position_ids=positions[None], tree=tree, use_cache=False)
     hidden = output.last_hidden_state[0, parents[targets]]  # a token is predicted at its parent
     head = model.get_output_embeddings().weight  # (V, H)
-    if fp32_head:
-        hidden, head = hidden.float(), head.float()
-    return ChunkedHead.apply(hidden, head, tokens[targets], temperature, read, with_entropy)[spread]
+    inputs = (hidden.float(), head.float()) if fp32_head else (hidden, head)
+    values = ChunkedHead.apply(*inputs, tokens[targets], temperature, read, with_entropy)
+    return values[spread], hidden[spread]
 
 
 def _joined(arrays: list[np.ndarray], device: torch.device) -> Tensor:

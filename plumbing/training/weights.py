@@ -3,10 +3,11 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -26,7 +27,10 @@ def plain_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
     """The model's weights under their usual names, with any adapters merged into copies."""
     _check_adapters(model)
     noise = torch.Generator(model.device).manual_seed(0)
+    own = (model.base_model, model.get_output_embeddings())
     for name, weight in model.named_parameters():
+        if getattr(model, name.partition(".")[0]) not in own:  # a fork's, such as a value head
+            continue
         if name.endswith(".base_layer.weight"):
             layer = model.get_submodule(name.removesuffix(".base_layer.weight"))
             A, B = layer.lora_A.default.weight.float(), layer.lora_B.default.weight.float()
@@ -53,22 +57,29 @@ def rounded(x: Tensor, dtype: torch.dtype, noise: torch.Generator) -> Tensor:
     return x.to(dtype)
 
 
-def fp32_head(model: Any) -> AbstractContextManager[Any]:
-    """Inside this, the model computes its logits in float32."""
-    head = model.get_output_embeddings()
-    bias = None if head.bias is None else head.bias.float()
+@contextmanager
+def watching_head(model: Any, in_float32: bool) -> Iterator[SimpleNamespace]:
+    """Inside this, the head's input is kept as `.input`, and it may compute in float32."""
+    head, seen = model.get_output_embeddings(), SimpleNamespace()
+    stock = head.forward
 
     def forward(hidden: Tensor) -> Tensor:
+        seen.input = hidden
+        if not in_float32:
+            return stock(hidden)
+        bias = None if head.bias is None else head.bias.float()
         return F.linear(hidden.float(), head.weight.float(), bias)
 
-    return patch.object(head, "forward", forward)
+    with patch.object(head, "forward", forward):
+        yield seen
 
 
-def fuse_norms(model: Any) -> None:
+def fuse_norms(model: Any) -> Any:
     """transformers' RMSNorm is eight kernels, most in float32. On a GPU, torch's own is one."""
     for layer in model.modules():
         if type(layer).__name__ in PLAIN_NORMS:
             layer.forward = partial(_rms_norm, layer)
+    return model
 
 
 def _rms_norm(layer: Any, hidden: Tensor) -> Tensor:
