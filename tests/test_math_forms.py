@@ -137,6 +137,28 @@ RIGHT = pairs(r"""
     3.3333333333333335e-05 | \frac{1}{30000}
     0.3333333333333333, 2 | 2, \frac13
     1, 2 | 2, 1
+    7 | \mathbf{(007)}
+    A^{-1} = \frac12 | 0.5
+    \begin{pmatrix}1\\2\end{pmatrix} | B^{2} = \begin{pmatrix}1\\2\end{pmatrix}
+    3x | g^{\prime\prime}(x) = 3x
+    f^{(3)}(x) = 6 | 6
+    f^\prime(x) = 2x | f'(x) = x + x
+    5! = 120 | 120
+    C_8^2 = 28 | 28
+    10^3 = 1,000 | 1000
+    \sigma^2 = 4 | 4
+    \frac{d^2y}{dx^2} = 6x | 6x
+    ln|x|/2 | \frac12 \ln|x|
+    n = 7 \cdot 4 = 28 \text{ days} | 28
+    \log_2\lvert x\rvert/2 | \frac{\log_2|x|}{2}
+    \ln|\ln|x||/2 | 0.5\ln|\ln|x||
+    \ln 2 \cdot 2^x | 2^x \ln 2
+    \sin x/\cos x | \tan x
+    \sin \pi/2 | 1
+    \sin 30^\circ \cdot 4 | 2
+    np.log(2)*np.pi | \pi \ln 2
+    math.atan(2)/numpy.sqrt(3) | \frac{\arctan 2}{\sqrt3}
+    np.log10(100) | 2
 """)
 
 WRONG = pairs(r"""
@@ -213,6 +235,18 @@ WRONG = pairs(r"""
     1, 2 | 1
     1, 2 | 1 \le x \le 2
     1, 2 | [1, 2]
+    5 | x^{-1} = 5
+    f^{-1}(x) = 2x | f(x) = 2x
+    f^{\prime}(x) = 2x | f^{\prime\prime}(x) = 2x
+    5! = 120 | 5
+    5 = 2x + y | 2x + y
+    \sin|x|/2 | \sin\frac{|x|}{2}
+    \ln|x| \cdot 2 | \ln|2x|
+    \ln{x}/3 | \ln\frac{x}{3}
+    \ln 2/2 | 0
+    \ln|x|^2/3 | \ln\frac{x^2}{3}
+    \sin x \cdot \cos x | \sin(x \cos x)
+    np.log(100) | 2
 """)
 
 
@@ -226,6 +260,23 @@ def test_a_known_case_gets_its_verdict(case):
 def test_a_choice_is_rewarded_when_all_that_it_gives_is_right(question):
     assert [pair for pair in RIGHT_CHOICES if not score(pair[0], box(pair[1]), question)] == []
     assert [pair for pair in WRONG_CHOICES if score(pair[0], box(pair[1]), question)] == []
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "Which? (A) d (B) a (C) b (D) c",
+        "a) 1\nb) 2\nc) 3\nd) 4\ne) 5\nA. $d$\nB. a and b\nC. b\nD. c",
+    ],
+)
+def test_among_options_that_are_small_letters_d_is_not_the_label(question):
+    answers = ["D", "c", r"\text{(D) c}", "d", r"\text{d}", "(d)", "C"]
+    assert [score("D", box(answer), question) for answer in answers] == [1, 1, 1, 0, 0, 0, 0]
+    assert [score("c", box(answer), question) for answer in answers] == [1, 1, 1, 0, 0, 0, 0]
+
+
+def test_a_sums_result_is_no_answer_when_the_question_gives_it():
+    assert score("(3+3)*4 = 24", box("24"), "Make 24 from 3, 3 and 4.") == 0
 
 
 def test_an_options_text_counts_as_written_so_that_repeating_the_question_earns_nothing():

@@ -12,16 +12,14 @@ from functools import partial
 from plumbing.graders.maths import choices, colons, units
 from plumbing.graders.maths.parsing import INEQUALITY, has_float, parse
 from plumbing.graders.maths.spelling import (
+    RULES,
+    as_read,
     plain_text_as_latex,
     tidy,
     without_spaces,
-    without_text_commands,
 )
 from plumbing.graders.maths.values import equal
 
-# One equation whose left side only names a quantity: |PQ|, \frac{a}{b}, \angle A, f'(2), S_{12}.
-NAMED = r"""(?x) (?!xy|\|x\||\\sqrt|.*\b(?:not|or|and)\b.*=)
-    ((?: _\{\w+\} | _\d | (?<=[A-Za-z'])\(\d+\) | [^-+=,^\d] )+?) \s?=\s? ([^=]+)"""
 # Any other two letters are a product, so that ab is ba.
 SHORT_WORDS = "no on up go hi ok he we me us it is in if of to so do be ox".split()
 SCIENTIFIC = r"(?<![\w.^])(\d+)[eE]([-+]\d)(?![\w.])"  # 3e-8, which might also be 3e minus 8
@@ -30,27 +28,23 @@ SCIENTIFIC = r"(?<![\w.^])(\d+)[eE]([-+]\d)(?![\w.])"  # 3e-8, which might also 
 def same_answer(gold: str, answer: str, question: str = "") -> bool:
     """Whether `answer` means what `gold` does. Raises if either cannot be parsed."""
     gold, answer = tidy(gold), tidy(answer)
-    if _as_read(gold) and _as_read(gold) == _as_read(answer):
+    if as_read(gold) and as_read(gold) == as_read(answer):
         return True
     same = partial(_same_quantity, question=question)
 
     options = choices.read_options(question)
     right, given = choices.read_choice(gold, options), choices.read_choice(answer, options)
-    if all(right) or all(given):  # a letter with its text
+    case_matters = "A" in options and "a" not in options and (right.letter or given.letter)
+    if all(right) or all(given) or case_matters:  # `all`: a letter with its text
         return choices.same_choice(right, given, options, same)
     if (right.letter or given.letter) and choices.same_choice(right, given, options, same):
         return True
     return same(gold, answer)  # a letter alone may also be a variable
 
 
-def _as_read(text: str) -> str:
-    r"""What a reader sees, who cannot tell \text{1st} from 1\text{st}."""
-    return without_spaces(without_text_commands(text))
-
-
 def _same_quantity(gold: str, answer: str, question: str) -> bool:
     """Take off names and units, then compare what is left as times, ratios or values."""
-    gold = colons.without_label(gold)
+    gold = _without_working(colons.without_label(gold), answer, question)
     gold, answer = _without_name(gold, answer), _without_name(answer, gold)
     gold, gold_unit = units.split_unit(gold)
     answer, answer_unit = units.split_unit(answer)
@@ -85,12 +79,20 @@ def _same_terms(gold: str, answer: str) -> bool:
     return all(_same_value(right.strip(), given.strip()) for right, given in terms)
 
 
+def _without_working(gold: str, answer: str, question: str) -> str:
+    """The 28 of 7*4 = 28, unless the question gives 28 and so may ask for the sum itself."""
+    worked = re.fullmatch(RULES["worked"], gold)
+    if not worked or "=" in answer or worked[2].strip() in re.findall(r"\d+(?:\.\d+)?", question):
+        return gold
+    return worked[1]
+
+
 def _without_name(text: str, other: str) -> str:
     """The 5 of |PQ| = 5, if the other side gives no name or the same one."""
-    named = re.fullmatch(NAMED, text)
+    named = re.fullmatch(RULES["named"], text)
     if not named or re.search(INEQUALITY, text + other):
         return text
-    other_named = re.fullmatch(NAMED, other)
+    other_named = re.fullmatch(RULES["named"], other)
     if "=" not in other or (other_named and other_named[1] == named[1]):
         return named[2]
     return text

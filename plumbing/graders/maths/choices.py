@@ -5,11 +5,14 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from plumbing.graders.maths.spelling import tidy, without_spaces, without_text_commands
+import regex
+
+from plumbing.graders.maths.spelling import as_read, tidy
 from plumbing.graders.maths.units import split_unit
 
 # (C), C), C. or C: where a word starts. Those of f(a), A.B and A:B are no labels.
-LABEL = re.compile(r"(?<![^\s,;])(?:\(([A-Ja-j])\)[.:]?|([A-Ja-j])(?: ?\)|[.:](?=[\s\d])))")
+LABEL = regex.compile(r"(?<![^\s,;])(?|\(([A-Ja-j])\)[.:]?|([A-Ja-j])(?: ?\)|[.:](?=[\s\d])))")
+SMALL_LETTERS = r"(?:\b(?:[a-j]|and|or|[Oo]nly|[Bb]oth|text)\b|[\s,;&(){}\\])+"  # b, or (a) and (c)
 
 
 class Choice(NamedTuple):
@@ -19,38 +22,40 @@ class Choice(NamedTuple):
 
 @lru_cache(maxsize=256)
 def read_options(question: str) -> dict[str, str]:
-    """{"A": "7", "B": "9"}: the question's longest run of labels from A, and the last of equals."""
+    """{"A": "7", "a": "7", ...}: the longest run of labels from A, and the last of equals."""
     text = "\n".join(_bare_labels(tidy(line)) for line in question.splitlines())
-    runs: list[list[re.Match[str]]] = []
+    runs: list[list[regex.Match]] = []
     for label in LABEL.finditer(text):
         for run in runs:
-            if ord(_letter(label)) == ord(_letter(run[-1])) + 1:
+            if ord(label[1]) == ord(run[-1][1]) + 1:
                 run.append(label)
-        if _letter(label) in "Aa":
+        if label[1] in "Aa":
             runs.append([label])
-    labels = max(reversed(runs), key=len, default=[])
-    if len(labels) < 2:
-        return {}
+    runs = [run for run in reversed(runs) if len(run) > 1]
+    capitals = [run for run in runs if run[0][1] == "A"]  # a) and b) may be statements
+    labels = max(capitals or runs, key=len, default=[])
 
     ends = [label.start() for label in labels[1:]] + [len(text)]
     options = {}
     for label, end in zip(labels, ends):
         line = text[label.end() : end].strip().partition("\n")[0]
         line = re.sub(r"(?:[\s,;]|\\\\|\\[\])]|\bor\b)+$", "", line)  # what parts it from the next
-        options[_letter(label).upper()] = tidy(re.sub(r"^\\[\[(]", "", line))
-    return options
+        options[label[1].upper()] = tidy(re.sub(r"^\\[\[(]", "", line))
+    if capitals and any(re.fullmatch(SMALL_LETTERS, text) for text in options.values()):
+        return options  # here `d` is an option's text, and so not the label D
+    return options | {letter.lower(): text for letter, text in options.items()}
 
 
 def read_choice(answer: str, options: dict[str, str]) -> Choice:
     text = _bare_labels(answer)
-    alone = re.fullmatch(r"\(?([A-Ja-j])\)?", without_text_commands(text).strip())
-    if alone and (alone[1].isupper() or alone[1].upper() in options):
+    alone = re.fullmatch(r"\(?([A-Ja-j])\)?", as_read(text))
+    if alone and (alone[1].isupper() or alone[1] in options):
         return Choice(alone[1].upper(), "")
 
     label = LABEL.match(text)
     if label:
-        letter, rest = _letter(label), tidy(text[label.end() :])
-        if letter.upper() in options or (not options and _is_surely_a_label(label, rest)):
+        letter, rest = label[1], tidy(text[label.end() :])
+        if letter in options or (not options and _is_surely_a_label(label, rest)):
             return Choice(letter.upper(), rest)
     last = re.fullmatch(r"(.+) \(([A-J])\)", text)  # 12 (C)
     if last and last[2] in options and not LABEL.search(last[1]):
@@ -79,16 +84,13 @@ def same_choice(
 
 def _is_option(text: str, letter: str, options: dict[str, str]) -> bool:
     # As written. For "Which equals (x+1)^2?", an equal value would reward the question itself.
-    return letter in options and _wording(text) == _wording(options[letter])
+    wordings = {as_read(said).removeprefix(r"\$") for said in (text, options.get(letter, ""))}
+    return letter in options and len(wordings) == 1
 
 
-def _wording(text: str) -> str:
-    return without_spaces(without_text_commands(text).removeprefix(r"\$"))
-
-
-def _is_surely_a_label(label: re.Match[str], rest: str) -> bool:
+def _is_surely_a_label(label: regex.Match, rest: str) -> bool:
     """With no options to go by. `E. coli`, `(A) + 2` and `A: 5, B: 7` are no choices."""
-    if not _letter(label).isupper() or LABEL.search(rest):
+    if not label[1].isupper() or LABEL.search(rest):
         return False
     if re.match(r"[+*/^=<>,]|\\(?:cdot|times|cup|cap)|or |and ", rest):
         return False
@@ -107,7 +109,3 @@ def _bare_labels(text: str) -> str:
     text = re.sub(r"\\text\{ ?([A-J]) ?\}(?=[.:)])", r" \1", text)
     text = re.sub(r"\\text\{ ?(\([A-Ja-j]\)[.:]?|[A-J][.:)](?=[ }])) ?", r" \1 \\text{", text)
     return " ".join(text.replace(r"\text{}", "").split())
-
-
-def _letter(label: re.Match[str]) -> str:
-    return label[1] or label[2]

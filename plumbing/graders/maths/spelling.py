@@ -7,7 +7,6 @@ from pathlib import Path
 import regex
 
 RULES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
-BRACKETS = r"(?(DEFINE)(?<brackets>\((?:[^()]|(?&brackets))*+\)))"
 
 
 def tidy(text: str) -> str:
@@ -25,7 +24,9 @@ def plain_text_as_latex(text: str) -> str:
     while text != before:
         before = text
         for pattern, spelling in RULES["plain_text"]:
-            text = regex.sub(pattern + BRACKETS, spelling, text)
+            text = regex.sub(pattern + RULES["parts"], spelling, text)
+    if regex.search(RULES["unclear"] + RULES["parts"], text):
+        raise ValueError(f"Ambiguous: {text}")
     return text
 
 
@@ -34,5 +35,6 @@ def without_spaces(text: str) -> str:
     return regex.sub(r"([_^])\{(\w)\}(?!\d)", r"\1\2", text)
 
 
-def without_text_commands(text: str) -> str:
-    return regex.sub(r"\\text\{([^{}]*)\}", r"\1", text)
+def as_read(text: str) -> str:
+    r"""What a reader sees, who cannot tell \text{1st} from 1\text{st}."""
+    return without_spaces(regex.sub(r"\\text\{([^{}]*)\}", r"\1", text))

@@ -79,7 +79,7 @@ def _equal_ranges(gold: Any, answer: Any) -> bool:
     # The answer must be solved too, or |x| > 2 would be rewarded for repeating the question.
     if len(gold.free_symbols | answer.free_symbols) > 1 or not is_solved(answer):
         return False
-    golds, answers = _pieces(reals(gold)), _pieces(reals(answer))
+    golds, answers = list(Union.make_args(reals(gold))), list(Union.make_args(reals(answer)))
     return golds == answers or _equal_in_any_order(golds, answers)
 
 
@@ -131,10 +131,6 @@ def members(value: Any) -> list[Any]:
     if isinstance(value, FiniteSet):
         return list(getattr(value, "_unsorted_args", value.args))
     return [value]
-
-
-def _pieces(numbers: Any) -> list[Any]:
-    return list(numbers.args) if numbers.is_Union else [numbers]
 
 
 def _coordinates(value: Any) -> Any:
