@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import re
 import signal
 import subprocess
 from collections import Counter
@@ -82,13 +83,8 @@ class Running:
 
 def _numbers(text: str) -> Counter[str]:
     """The values of lines such as `VmRSS: 9000 kB`, and 0 for one that is missing."""
-    numbers = Counter[str]()
-    for line in text.splitlines():
-        name, _, rest = line.partition(":")
-        words = rest.split()
-        if words and words[0].isdecimal():
-            numbers[name] = int(words[0])
-    return numbers
+    lines = re.findall(r"(?m)^(\w+):\s+(\d+)", text)
+    return Counter({name: int(number) for name, number in lines})
 
 
 def _folder_is_over(scratch: Path, max_bytes: float) -> bool:
