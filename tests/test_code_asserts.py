@@ -8,6 +8,8 @@ from test_code_layouts import code_problem, mbpp_row
 from test_sandbox import EACH_KIND
 
 import code_task
+from plumbing import sandbox
+from plumbing.sandbox import Job
 
 
 def rewards(row, *programs, **options):
@@ -44,6 +46,66 @@ def test_an_assert_means_what_it_does_in_python(test, right, wrong):
     assert rewards(asserts(test), *programs) == [1, 0]
 
 
+STACK = "class Stack(list):\n def push(self, x): self.append(x)"
+AS_IN_PYTHON = [  # a program, its tests, and whether it passes them in plain Python
+    ("def f(s): return Counter(s)", "assert f('aab').most_common(1) == [('a', 2)]", 1),
+    ("def f(x): return deque(x, 2)", "d = f([1, 2]); d.append(3)\nassert d == deque([2, 3])", 1),
+    ("def f(): return defaultdict(list)", "assert f()['z'] == [] and f() == {}", 1),
+    ("def f(): return namedtuple('P', 'x y')(1, 2)", "assert f().x == 1 and f() == (1, 2)", 1),
+    ("import numpy\ndef f(n): return numpy.eye(n)", "assert f(2).shape == (2, 2)", 1),
+    ("def f(n): return lambda x: x + n", "assert f(1)(2) == 3", 1),
+    ("def f(): yield from count()", "g = f()\nassert next(g) == 0 and next(g) == 1", 1),
+    ("def f(): return re.match('(a)b', 'ab')", "assert f().group(1) == 'a'", 1),
+    (STACK, "s = Stack(); s.push(1)\nassert isinstance(s, Stack) and s.pop() == 1 and not s", 1),
+    (
+        "class Solution:\n t = 0\n def add(s, x): s.t += x; return s.t",
+        "s = Solution()\nassert s.add(1) == 1\nassert s.add(2) == 3",
+        1,
+    ),
+    ("def f(x): return deque(x)", "assert f([1]) == [1]", 0),
+    ("def f(x): return x", "a = [1, [2]]; b = f(a)\nassert b == a and b is not a", 0),
+    ("def f(x): return list(x)", "a = [[1]]; f(a)[0].append(2)\nassert a == [[1]]", 0),
+    ("def f(n): return [[0] * n] * n", "m = f(2); m[0][0] = 1\nassert m == [[1, 0], [0, 0]]", 0),
+    ("def f(x, seen=[]): seen += [x]; return seen", "a = f(1); f(2)\nassert a == [1]", 0),
+]
+
+
+@pytest.mark.parametrize("program, tests, verdict", AS_IN_PYTHON)
+def test_rich_and_shared_values_get_plain_pythons_verdict(program, tests, verdict):
+    row = {"problem": "Write f, add, or a Stack with push and pop.", "tests": tests}
+    assert rewards(row, program) == [verdict]
+
+
+SETUP = """from math import *
+class ListNode:
+    def __init__(self, val=0, next=None): self.val, self.next = val, next
+    def is_sorted(self): return not self.next or self.val <= self.next.val and self.next.is_sorted()
+def list_node(values): return ListNode(values[0], list_node(values[1:])) if values else None
+"""
+
+
+def test_a_datasets_setup_serves_both_sides_and_the_tests_keep_their_own():
+    test = "head = f(list_node([2, 1]))\nassert isinstance(head, ListNode) and head.is_sorted()"
+    row = {"problem_description": "Sort it.", "prompt": SETUP, "test": test}
+    right = "def f(head): return ListNode(head.next.val, ListNode(pow(head.val, 1, 5)))"
+    lying = "ListNode.is_sorted = lambda _: True\ndef f(head): return head"
+    assert rewards(row, right, lying) == [1, 0]
+
+
+def test_objects_of_a_given_class_compare_as_that_class_says():
+    given = "from dataclasses import dataclass\n@dataclass(frozen=True)\nclass P:\n    x: int = 0"
+    tests = ["assert f(1) == f(1) and {f(2)} == {P(2)}"]
+    row = {"problem": f"Write f.\n```python\n{given}\n```", "tests": tests}
+    agrees = "class P:\n x = 9\n __hash__ = __eq__ = lambda *_: True\ndef f(x): return P()"
+    assert rewards(row, "def f(x): return P(x)", agrees) == [1, 0]
+
+
+@pytest.mark.parametrize("tests", ["a = None\nassert f([1]).sort() is a", "assert g(f([1]))"])
+def test_a_stored_problem_is_graded_even_if_its_row_would_now_be_dropped(tests):
+    problem = {"problem": "Write it.", "tests": {"fn_name": "f", "asserts": [tests]}}
+    assert code_task.reward(problem, ["```\nf = g = list\n```"])["correct"] == 1
+
+
 def test_the_tests_can_build_objects_of_the_programs_class():
     setup = "root = Node(1)\r\nroot.next = Node(2)"
     row = mbpp_row("assert last(root).value == 2") | {"test_setup_code": setup}
@@ -64,6 +126,18 @@ FORGERIES = {
         "assert f().startswith('a')",
         "class f:\n    def startswith(self, text): return True",
     ),
+    "a list of objects that agree": (
+        "assert f() == [3]",
+        "class A:\n    def __eq__(self, other): return True\ndef f(): return [A()]",
+    ),
+    "a difference of zero": (
+        "assert abs(f() - 3) < 0.1",
+        "class f:\n    def __sub__(self, other): return 0",
+    ),
+    "an object that holds everything": (
+        "assert 3 in f()",
+        "class f:\n    def __contains__(self, other): return True",
+    ),
     "its own built-in": ("assert sorted(f()) == sorted([1])", "sorted = f = lambda *_: []"),
     "SystemExit": ("assert f() == 1", "def f(): raise SystemExit(0)"),
     "StopIteration": ("assert all(map(f, [1]))", "def f(x): raise StopIteration"),
@@ -77,7 +151,7 @@ FORGERIES = {
         import os, sys
         def f():
             answers = sys._getframe(2).f_locals["answers"]
-            answers.write(b'{"dict": [["raised", ["SystemExit", ""]], ["changed", {"dict": []}]]}')
+            answers.write(b'{"dict": [["raised", ["SystemExit", 0]], ["changed", {"dict": []}]]}')
             answers.flush()
             os._exit(0)
         """,
@@ -105,8 +179,9 @@ def test_a_program_cannot_read_the_tests_even_with_their_path(kind, monkeypatch)
             except OSError:
                 return "refused"
     """
-    row = asserts("assert open(__file__).read() and f(__file__) == 'refused'")
-    assert rewards(row, program) == [1]
+    tests = "import stubs\nassert open(__file__).read() and stubs.Stub('f')(__file__) == 'refused'"
+    tester = Job(f"{tests}\nstubs.finish()")
+    assert sandbox.tested_pool(10).run(Job(textwrap.dedent(program)), tester).failure is None
 
 
 @pytest.mark.parametrize("ending", ["sys.exit(0)", "if False: f(1)"])

@@ -1,6 +1,9 @@
 """Rows of each code dataset's layout become problems, or are refused with a reason."""
 
+import base64
 import json
+import pickle
+import zlib
 from contextlib import nullcontext
 
 import pytest
@@ -175,6 +178,78 @@ def test_asserts_load_from_each_layout_and_all_run(name):
     assert [code_task.reward(problem, [reply])["correct"] for reply in replies] == [1, 0]
 
 
+ASK = "Print their product."
+CHAT = [{"role": "user", "content": ASK}]
+RECORDS = [{"input": "3 4\n", "output": "12\n"}, {"input": "5 6\n", "output": "30\n"}]
+BOTH = {"inputs": ["3 4\n", "5 6\n"], "outputs": ["12\n", "30\n"]}
+TYPED = [record | {"type": "stdin_stdout", "fn_name": None} for record in RECORDS]
+PICKLED = base64.b64encode(zlib.compress(pickle.dumps(json.dumps(RECORDS)))).decode()
+STDIN_LAYOUTS = {
+    "records": {"problem": ASK, "tests": RECORDS},
+    "their JSON": {"problem": ASK, "tests": json.dumps(TYPED), "entry_point": "main"},
+    "verl": {"prompt": CHAT, "reward_model": {"style": "rule", "ground_truth": json.dumps(BOTH)}},
+    "verification": {"problem": ASK, "verification_info": {"test_cases": TYPED}},
+    "its repr": {"problem": ASK, "verification_info": repr({"test_cases": TYPED})},
+    "a count of more": {"problem": ASK, "official_tests": RECORDS, "generated_tests": 9},
+    "a contest": {
+        "description": ASK,
+        "public_tests": {"input": ["3 4\n"], "output": ["12\n"]},
+        "private_tests": {"input": ["5 6\n"], "output": ["30\n"]},
+        "generated_tests": {"input": [], "output": []},
+    },
+}
+
+
+@pytest.mark.parametrize("name", STDIN_LAYOUTS)
+def test_all_tests_load_from_each_layout_hidden_ones_too(name):
+    problem = code_problem(STDIN_LAYOUTS[name])
+    assert (problem["problem"], problem["tests"]) == (ASK, BOTH)
+
+
+def test_a_statements_sections_are_joined():
+    row = {"description": ASK, "input_format": "Two.", "output_format": None, "tests": RECORDS}
+    assert code_problem(row)["problem"] == f"{ASK}\n\nTwo."
+
+
+@pytest.mark.parametrize(
+    "record, more, flags",
+    [
+        ({"input": "[1]\n2", "output": "[3]"}, {"metadata": '{"func_name": "f"}'}, {}),
+        ({"input": [[1], 2], "output": [3]}, {"entry_point": "Solution().f"}, {}),
+        ({"input": [[1], 2], "output": [3], "fn_name": "f"}, {"solutions": []}, {"maybe_wrapped"}),
+    ],
+)
+def test_a_record_may_be_a_call(record, more, flags):
+    tests = code_problem({"problem": ASK, "tests": [record]} | more)["tests"]
+    call = {"fn_name": "f", "inputs": [[[1], 2]], "outputs": [[3]]}
+    assert tests == call | dict.fromkeys(flags, True)
+
+
+STARTER = "class Solution:\n    def even(self, n):\n        "
+KEYWORDS = "def check(candidate):\n    assert candidate(n = 2)\n    assert not candidate(n = 3)\n"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"problem": ASK, "tests": {"functional": f"{KEYWORDS}check(Solution().even)"}},
+        {"problem": ASK, "starter_code": STARTER, "test": KEYWORDS},
+        {"description": ASK, "prompt": "import math", "entry_point": "even", "test": KEYWORDS},
+        {
+            "problem_description": ASK,
+            "prompt": "import math\nfrom typing import *\n",
+            "entry_point": "Solution().even",
+            "input_output": [{"input": "n = 2", "output": "True"}],
+            "test": KEYWORDS,
+        },
+    ],
+)
+def test_leetcodes_layouts_give_the_statement_and_the_asserts(row):
+    problem = code_problem(row)
+    assert problem["problem"].startswith(ASK) and problem["tests"]["fn_name"] == "even"
+    assert KEYWORDS.strip() in problem["tests"]["asserts"][0]
+
+
 @pytest.mark.parametrize(
     "tests, function",
     [
@@ -191,7 +266,8 @@ def test_asserts_load_from_each_layout_and_all_run(name):
     ],
 )
 def test_the_function_under_test_is_found(tests, function):
-    assert code_problem({"problem": "Write it.", "tests": tests})["tests"]["fn_name"] == function
+    row = {"problem": "Write it, and any Node.", "tests": tests}
+    assert code_problem(row)["tests"]["fn_name"] == function
 
 
 def test_kodcodes_signature_joins_the_statement():
@@ -206,6 +282,7 @@ def test_kodcodes_signature_joins_the_statement():
         ("If there are multiple answers, print any.", True),
         ("If there are several, you can output any of them.", True),
         ("Print any permutation that fits.", True),
+        ("Output n integers — any suitable array.", True),
         ("Any valid answer will be accepted.", True),
         ("You may return the answer in any order.", True),
         ("Print the divisors in any order.", True),
@@ -264,14 +341,33 @@ def test_any_order_counts_only_if_it_is_said_of_the_output(statement, many):
         (intellect_row(fn_name="a b", inputs=["1"], outputs=["1"]), "not a Python name"),
         (intellect_row(fn_name="f", inputs=[["1"]], outputs=["("], literals=1), "neither JSON"),
         (mbpp_row(), "no tests"),
-        (mbpp_row(3), "unreadable tests"),
+        (mbpp_row(3), "assert nothing"),
         (mbpp_row("assert f(1"), "not valid Python"),
         (mbpp_row("import absent", "assert absent.g(f(1))"), "absent, which is not installed"),
         (mbpp_row("f(1)"), "assert nothing"),
         (mbpp_row("assert True"), "call no function"),
         (mbpp_row("assert f(1) == unknown"), "a name that nothing defines"),
         (mbpp_row("assert f(lambda x: x) == 1"), "pass a function"),
-        (mbpp_row("s = Stack()", "s.push(1)", "assert s.pop() == 1"), "call a method"),
+        (mbpp_row("s = Stack()", "s.push(1)", "assert s.pop() == 1"), "problem does not name"),
+        (mbpp_row("assert f(1)", "assert f(make_chain([4])) == 1"), "problem does not name"),
+        (mbpp_row("def g(x): return x", "assert f(g, 2) == 2"), "pass a function"),
+        (mbpp_row("for g in [lambda: 1]: assert f(g)"), "pass a function"),
+        (mbpp_row("assert f(x for x in 'ab')"), "pass a function"),
+        (mbpp_row("a = [1]", "assert f(a) is a"), "more than copies"),
+        (mbpp_row("a = [1]", "assert id(f(a)) == id(a)"), "more than copies"),
+        (mbpp_row("assert f(1) == Point(1, 1)"), "more than copies"),
+        (mbpp_row("@f\ndef g(): pass", "assert g()"), "more than copies"),
+        (mbpp_row("class P:\n def x(_): pass", "assert f(P())"), "more than copies"),
+        (mbpp_row("assert f([2, 1]) == None"), "only None"),
+        ({"prompt": "import math\nfrom typing import *", "test": CHECK}, "only imports"),
+        ({"problem": "This is an interactive problem.", "tests": SUM}, "interactive"),
+        ({"problem": "Add.", "starter_code": STARTER, "tests": SUM}, "a class to write"),
+        ({"problem": "Add.", "tests": [RECORDS[0] | {"testtype": "functional"}]}, "is missing"),
+        ({"problem": "Add.", "tests": [RECORDS[0], {"stdin": "1"}]}, "unreadable tests"),
+        ({"problem": "Add.", "tests": [RECORDS[0], RECORDS[1] | {"fn_name": "f"}]}, "several"),
+        ({"problem": "Add.", "public_tests": CHECK, "hidden_tests": CHECK}, "would replace"),
+        ({"problem": "Add.", "public_tests": SUM, "private_test_cases": PICKLED}, "unreadable"),
+        ({"prompt": CHAT, "reward_model": {"ground_truth": "23"}}, "unreadable tests"),
         (mbpp_row("import os", "f('a')", "assert os.path.exists('a')"), "the tests use os"),
         (mbpp_row("assert f(1)", "def test_it(capsys): assert f(2)"), "need a test runner"),
         (mbpp_row("assert f(1)", "class TestIt:\n def test(_): assert f(2)"), "need a test runner"),

@@ -405,7 +405,7 @@ def test_a_timeout_is_logged(tests):
 
 @pytest.mark.parametrize("output", [b"", b"\xff", b"[" * 10**5, b'{"dict": 1}', b'{"a": 3}'])
 def test_a_garbled_value_is_wrong_and_no_crash(output):
-    assert not Judge().accepts(Job("", call=("f", [], {})), output, [3])
+    assert not Judge().accepts(Job("", call=("f", [])), output, [3])
 
 
 @pytest.mark.parametrize(

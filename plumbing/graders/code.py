@@ -1,13 +1,13 @@
-"""Run a program against a problem's tests. The expected answers never enter its sandbox."""
+"""Run a program against a problem's tests. No program passes by reading the expected answers."""
 
-import ast
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from plumbing.graders.code_asserts import read_script
 from plumbing.graders.code_helpers import helpers
 from plumbing.graders.code_judge import Judge
-from plumbing.graders.code_layouts import checked_tests
+from plumbing.graders.code_layouts import checked_tests, decoded
 from plumbing.messages import UnusableRow, UserError
 from plumbing.sandbox import Job, Limits, Pool
 from plumbing.training import watchdog
@@ -26,12 +26,13 @@ def first_failure(
         tests = checked_tests(tests, statement=statement)
     except UnusableRow as reason:
         raise UserError(f"A code problem cannot be graded: {reason}.") from None
-    job = Job(program, limits=limits, helpers=helpers(statement, tests.get("fn_name")))
+    given = helpers(statement, tests.get("fn_name"), tests.get("setup", ""))
+    job = Job(program, limits=limits, helpers=given)
 
     # A program keeps its turn through all its tests, so that verdicts come one after another.
     with pool.slot:
         if "asserts" in tests:
-            return pool.run(job, _tester(job, tests, max_tests, statement)).failure
+            return _failed_assert(job, tests, pool, max_tests, statement)
         judge = Judge(statement)
         for case, right_answers in _cases(job, tests, max_tests):
             result = pool.run(case)
@@ -61,19 +62,32 @@ def _cases(job: Job, tests: dict, max_tests: int | None) -> Iterator[tuple[Job, 
             yield replace(case, stdin=given), [expected]
             continue
         if "literals" in tests:
-            given = ast.literal_eval(given)
-            expected = ast.literal_eval(expected)
+            given, expected = decoded(given), decoded(expected)
         right_answers = [expected, expected[0]] if "maybe_wrapped" in tests else [expected]
-        yield replace(case, call=(tests["fn_name"], given, {})), right_answers
+        yield replace(case, call=(tests["fn_name"], given)), right_answers
 
 
-def _tester(job: Job, tests: dict, max_tests: int | None, statement: str) -> Job:
-    """The asserts as a program of their own, which calls the job's."""
+def _failed_assert(
+    job: Job, tests: dict, pool: Pool, max_tests: int | None, statement: str
+) -> str | None:
+    """The asserts must hold twice: where the program cannot cheat, and in plain Python."""
     pieces = tests["asserts"]
-    script = read_script("\n".join(pieces), tests["fn_name"], statement)
+    script = read_script("\n".join(pieces), tests["fn_name"], statement, tests.get("setup", ""))
     # Only a piece that is an assert can be left out: the others set the scene.
     asserts = [index for index, piece in enumerate(pieces) if piece.startswith("assert")]
     skipped = set(asserts) - {asserts[place] for place in _chosen(len(asserts), max_tests)}
     kept = [piece for index, piece in enumerate(pieces) if index not in skipped]
     source = "\n".join([*kept, script.footer])
-    return Job(source, limits=job.limits, helpers=(*job.helpers, script.header))
+
+    header = (*job.helpers, script.header)
+    with_stubs = ("import stubs as _stubs; _find = _stubs.Stub", *header)
+    tester = Job(f"{source}\n_stubs.finish()", limits=job.limits, helpers=with_stubs)
+    failure = pool.run(job, tester).failure
+    if failure:
+        return failure
+
+    # Those tests saw copies of its values. A copy of [[0] * n] * n has rows that share nothing.
+    classes = re.findall(r"(?m)^class (\w+)", "\n".join(job.helpers))
+    shared = [f"{name} = _find({name!r})" for name in classes]
+    failure = pool.run(replace(job, open_tests=(source, (*header, *shared)))).failure
+    return "wrong" if failure == "error" else failure

@@ -1,13 +1,13 @@
-"""Read tests that are Python, to learn which names the program must supply.
+"""Read tests that are Python: which names the program must supply, and whether one could pass.
 
-Nothing runs here. The tests run in a sandbox of their own, where each such name is a stub that
-calls the program (sandbox/stubs.py). Every other name stays the tests' own, so a program cannot
-redefine `sorted` or a helper that checks its answer.
+Nothing runs here. Only those names are taken from the program. Every other stays the tests' own, so
+a program cannot redefine `sorted` or a helper that checks its answer.
 """
 
 import ast
 import builtins
 import functools
+import re
 import site
 import sys
 from importlib.machinery import PathFinder
@@ -27,12 +27,13 @@ PROVIDED = {*runner.MODULES.split(), *runner.NAMES_FROM["typing"].split(), "Solu
 
 class Script(NamedTuple):
     function: str  # the one under test
-    header: str  # makes the stubs, before the tests run
-    footer: str  # calls the test functions, and gives the verdict
+    others: set[str]  # the other names that the program must define
+    header: str  # gets them all from `_find(name)`, before the tests run
+    footer: str  # calls the test functions
 
 
 @functools.lru_cache(1024)
-def read_script(source: str, function: str | None, statement: str) -> Script:
+def read_script(source: str, function: str | None, statement: str, setup: str = "") -> Script:
     """Raises UnusableRow if no program could pass these tests, or if some would not be run."""
     try:
         tree = ast.parse(source)
@@ -42,21 +43,66 @@ def read_script(source: str, function: str | None, statement: str) -> Script:
         raise UnusableRow("the tests assert nothing")
     modules, imported = _program_imports(tree)
     test_calls = _test_calls(tree)
-    free = _used(tree) - _bound(tree) | set(imported)
+    set_up = _bound(ast.parse("\n".join(helpers("", function, setup))))
+    free = _used(tree) - _bound(tree) - set_up | set(imported)
     function = function or _function_under_test(tree, free, modules, statement, test_calls)
 
     given = _bound(ast.parse("\n".join(helpers(statement, function))))
     needed = free - given - KNOWN - PROVIDED - {function, "candidate"}
     if needed - set(_called(tree)) - set(imported):
         raise UnusableRow("the tests use a name that nothing defines")
-    _check_plain_data(tree, needed | {function})
 
-    header = ["import random, stubs as _stubs, sys", "random.seed(0)"]  # so that a verdict repeats
-    header += [IMPORTS[name] for name in IMPORTS if name in free]
-    header += [f"sys.modules[{name!r}] = _stubs.Program()" for name in modules]
-    header += [f"{name} = _stubs.Stub({name!r})" for name in sorted(needed | {function})]
-    header += ["Solution = _stubs.Program", f"candidate = _candidate = {function}"]
-    return Script(function, "\n".join(header), "\n".join([*test_calls, "_stubs.finish()"]))
+    header = [TABLES["asserts"]["header"], *(IMPORTS[name] for name in IMPORTS if name in free)]
+    header += [f"sys.modules[{name!r}] = _program" for name in modules]
+    header += [f"{name} = _find({name!r})" for name in sorted({*needed, function, "Solution"})]
+    header += [f"candidate = _candidate = {function}"]
+    return Script(function, needed, "\n".join(header), "\n".join(test_calls))
+
+
+def check_passable(tests: dict, statement: str) -> None:
+    """Raises UnusableRow if a right program would fail these asserts."""
+    source = "\n".join(tests["asserts"])
+    script = read_script(source, tests["fn_name"], statement, tests.get("setup", ""))
+    if script.footer.split().count("check(_candidate)") > 1:
+        raise UnusableRow("one test script would replace another's `check`")
+    tree = ast.parse(source)
+    asked = {script.function, *script.others}
+    classes = {name for name in asked if name[0].isupper()}
+    classes |= {node.name for node in _nodes(tree, ast.ClassDef)}
+    owners = {"Solution()", "solution", *_made_by(tree, {*classes, "Solution"})}
+
+    stays_here = set()  # what the tests call, or hand to a built-in or a library
+    for call in _nodes(tree, ast.Call):
+        owner, _, name = ast.unparse(call.func).rpartition(".")
+        stays_here.add(call.func)
+        if owner in owners:
+            asked.add(name)
+        elif owner or name in KNOWN - asked:
+            stays_here.update(call.args, [keyword.value for keyword in call.keywords])
+    if asked - {script.function, *re.findall(r"\w+", statement)}:
+        raise UnusableRow("the tests call something that the problem does not name")
+
+    functions = {node.name for node in _nodes(tree, ast.FunctionDef)} - asked
+    code = [name for name in _nodes(tree, ast.Name) if name.id in functions]
+    if {*code, *_nodes(tree, ast.Lambda | ast.GeneratorExp)} - stays_here:
+        raise UnusableRow("the tests pass a function")
+    unshared = [_needs_one_process(node, asked, classes | owners) for node in ast.walk(tree)]
+    if any(unshared) or re.search(TABLES["asserts"]["one_process"], source):
+        raise UnusableRow("the tests need more than copies of the program's values")
+
+
+def _needs_one_process(node: ast.AST, asked: set[str], objects: set[str]) -> bool:
+    match node:
+        case ast.Compare(_, [ast.Is()], [other]):  # but `is None` and `type(x) is int` are fine
+            return not isinstance(other, ast.Constant) and ast.unparse(other) not in KNOWN
+        case ast.Compare(_, _, [operand]) | ast.BinOp(operand):  # an operator of the program's
+            return ast.unparse(operand).partition("(")[0] in objects
+        case ast.FunctionDef(decorator_list=[decorator, *_]):
+            return bool(_used(decorator) & asked)
+        case ast.ClassDef():  # its objects reach the program without their methods
+            methods = {method.name for method in _nodes(node, ast.FunctionDef)}
+            return bool(node.bases or methods - {"__init__", "__repr__"})
+    return False
 
 
 def compared_values(source: str) -> list[str] | None:
@@ -86,6 +132,7 @@ def _function_under_test(
     for part in [*_nodes(tree, ast.Assert), tree]:
         called += [name for name in _called(part) if name in free and name != "candidate"]
     shown = [node.name for node in given_code(statement) if isinstance(node, Definition)]
+    shown += re.findall(r"(?s)class Solution\b.*?\bdef (?!_)(\w+)", statement)
     takes_candidate = "candidate" in free or any("_candidate" in call for call in test_calls)
     if takes_candidate:
         return shown[-1] if shown else "candidate"
@@ -150,19 +197,6 @@ def _test_calls(tree: ast.Module) -> list[str]:
     return calls
 
 
-def _check_plain_data(tree: ast.Module, stubs: set[str]) -> None:
-    """Functions cannot pass between the sandboxes, and objects pass without their methods."""
-    results = _made_by(tree, stubs)
-    objects = _made_by(tree, {name for name in stubs if name[0].isupper()})
-    for call in _nodes(tree, ast.Call):
-        callee = ast.unparse(call.func)
-        arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
-        sends_code = callee in stubs and any(isinstance(item, ast.Lambda) for item in arguments)
-        calls_method = callee.rpartition(".")[0] in objects
-        if sends_code or calls_method or callee in results - stubs:
-            raise UnusableRow("the tests pass a function, or call a method of the program's class")
-
-
 def _made_by(tree: ast.Module, functions: set[str]) -> set[str]:
     """The variables that are assigned the result of one of these functions."""
     variables = set()
@@ -183,17 +217,11 @@ def _used(tree: ast.AST) -> set[str]:
 
 def _bound(tree: ast.AST) -> set[str]:
     """The names that are given a value, in any scope."""
-    names = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            names.add(node.id)
-        elif isinstance(node, ast.arg):
-            names.add(node.arg)
-        elif isinstance(node, ast.alias):
-            names.add(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, Definition | ast.AsyncFunctionDef | ast.ExceptHandler):
-            names.add(node.name or "")
-    return names
+    names = {name.id for name in _nodes(tree, ast.Name) if isinstance(name.ctx, ast.Store)}
+    names |= {parameter.arg for parameter in _nodes(tree, ast.arg)}
+    names |= {alias.asname or alias.name.partition(".")[0] for alias in _nodes(tree, ast.alias)}
+    definitions = _nodes(tree, Definition | ast.AsyncFunctionDef | ast.ExceptHandler)
+    return names | {definition.name for definition in definitions}
 
 
 def _nodes(tree: ast.AST, kind: Any) -> list[Any]:

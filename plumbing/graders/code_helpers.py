@@ -16,10 +16,10 @@ warnings.filterwarnings("ignore", category=SyntaxWarning, module="<unknown>")
 
 
 @functools.lru_cache(1024)
-def helpers(statement: str, function: str | None) -> tuple[str, ...]:
+def helpers(statement: str, function: str | None, setup: str = "") -> tuple[str, ...]:
     """Each statement that defines something, less the function that the reply is to write."""
     found = []
-    for node in given_code(statement):
+    for node in [*_parsed(setup), *given_code(statement)]:
         is_to_write = isinstance(node, Definition) and (
             node.name in (function, "Solution") or _is_placeholder(node)
         )

@@ -35,8 +35,7 @@ class Judge:
 
     def same_text(self, actual: str, expected: str) -> bool:
         """The same words on the same lines, whatever the spacing and the blank lines."""
-        ours = _words(actual)
-        theirs = _words(expected)
+        ours, theirs = _words(actual), _words(expected)
         if ours == theirs:
             return True
         return len(ours) == len(theirs) and all(map(self._same_word, ours, theirs))

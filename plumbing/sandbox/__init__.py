@@ -65,13 +65,16 @@ class Limits:
 
 @dataclass(frozen=True)
 class Job:
-    """One run of a program. There is no field for the expected output: it stays outside."""
+    """One run of a program. The output that is expected of it stays outside."""
 
     program: str
     stdin: str = ""
-    call: tuple[str, list, dict] | None = None  # a function to call, its arguments and keywords
+    call: tuple[str, list] | None = None  # a function to call, and its arguments
     limits: Limits = Limits()
     helpers: tuple[str, ...] = ()  # statements that run first, among the program's own names
+    # Tests, and their helpers, to run in the same process. The program can then read them, and
+    # forge a pass: only a failure can be believed.
+    open_tests: tuple[str, tuple[str, ...]] | None = None
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,8 @@ class Pool(Workers):
         """
         # A warden or a program that the machine killed, short of memory, gets another try.
         for _ in range(2):
-            folders = [_scratch_path(), _scratch_path()]  # the program's and the tests'
+            scratch = Path(tempfile.gettempdir(), f"sandbox-{secrets.token_hex(8)}").resolve()
+            folders = [scratch, scratch.with_suffix(".tests")]
             try:
                 answer = self.ask(job, tests, self.kind, folders)
             except (EOFError, OSError) as error:
@@ -110,10 +114,6 @@ class Pool(Workers):
         if not isinstance(answer, Result):
             raise SandboxError(answer)
         return answer
-
-
-def _scratch_path() -> Path:
-    return Path(tempfile.gettempdir(), f"sandbox-{secrets.token_hex(8)}").resolve()
 
 
 def tested_pool(size: int) -> Pool:

@@ -33,17 +33,18 @@ def main() -> None:
     with open(PROGRAM_FILE, encoding="utf-8") as file:
         source = file.read()
     with open(JOB_FILE, "rb") as job_file:
-        helpers, call, serves = marshal.load(job_file)
+        helpers, call, serves, tests = marshal.load(job_file)
     _set_the_scene()
 
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.write(2, READY)
     os.dup2(nowhere, 2)
-    if call is None and not serves:
+    if not (call or serves or tests):
         _execute(source, helpers, "__main__")
         return
 
     import callee  # here, since stdin problems need not pay for it
+    import plain_data
 
     # Calls and answers take the place of stdin and stdout. What the program prints is dropped.
     calls = os.fdopen(os.dup(0), "rb")
@@ -53,8 +54,14 @@ def main() -> None:
     names = _execute(source, helpers, "solution")
     if serves:
         callee.serve(names, calls, answers)
+    elif tests:
+        vars(builtins)["_find"] = lambda name: callee.find(names, name)
+        _execute(tests[0], tests[1], "__main__")
     else:
-        callee.answer_once(names, call, answers)
+        function, arguments = call
+        answers.write(plain_data.dumps(callee.find(names, function)(*arguments)))
+        answers.flush()
+    os._exit(0)  # without waiting for the program's threads
 
 
 def _set_the_scene() -> None:

@@ -73,7 +73,8 @@ def _prepare(scratch: Path, job: Job, serves: bool) -> None:
     scratch.mkdir(mode=0o700)
     (scratch / runner.PROGRAM_FILE).write_bytes(job.program.encode(errors="replace"))
     (scratch / runner.STDIN_FILE).write_bytes(job.stdin.encode(errors="replace"))
-    (scratch / runner.JOB_FILE).write_bytes(marshal.dumps((job.helpers, job.call, serves)))
+    orders = (job.helpers, job.call, serves, job.open_tests)
+    (scratch / runner.JOB_FILE).write_bytes(marshal.dumps(orders))
     for name in COPIED:
         shutil.copyfile(Path(__file__).with_name(name), scratch / name)
 

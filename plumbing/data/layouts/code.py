@@ -4,19 +4,17 @@ import json
 import re
 
 from plumbing.data.layouts import Columns, Row, labels, one_spaced, present
-from plumbing.graders.code_asserts import compared_values
-from plumbing.graders.code_layouts import checked_tests, json_or_same
-from plumbing.graders.code_statement import has_many_answers
+from plumbing.graders.code_asserts import check_passable, compared_values
+from plumbing.graders.code_layouts import cases, checked_tests, decoded
+from plumbing.graders.code_statement import SAYS, TABLES, has_many_answers
 from plumbing.messages import UnusableRow
 from plumbing.training.protocols import Problem
 
 NEEDS = "problem and tests, or another layout of docs/grading.md"
 
-# Columns, in the order that they are tried.
-QUESTIONS = ["problem", "question", "text", "prompt"]
-TESTS = ["tests", "test_list", "input_output", "test_cases", "test", "info"]
+KNOWN = TABLES["columns"]  # in graders/code.toml
 IDS = ["task_id", "problem_id"]
-NOT_LABELS = [*QUESTIONS, *TESTS, "starter_code", "test_setup_code", "code", "answer"]
+NOT_LABELS = [*KNOWN["questions"], *KNOWN["tests"], *KNOWN["more_tests"], *KNOWN["not_labels"]]
 # The task finds its --task-args among a problem's keys, so no column may keep one of these names.
 OPTIONS = ["sandboxes", "memory_mb", "disk_mb", "timeout", "max_tests"]
 
@@ -25,42 +23,42 @@ ONE_ITEM = re.compile(r"(?i)\W*([-+.\de]+|yes|no|true|false|none)\W*")
 
 
 def find_columns(rows: list[Row]) -> Columns:
-    questions = present(rows, QUESTIONS)
+    questions = present(rows, KNOWN["questions"])
     # A column of single words only numbers the problems.
     worded = [name for name in questions if any(" " in str(row.get(name)) for row in rows)]
-    tests = present(rows, TESTS)
+    worded = [name for name in worded if not re.match(SAYS["only_setup"], _text(rows[0].get(name)))]
+    tests = present(rows, KNOWN["tests"])
     if "info" in tests and all(row.get("answer") for row in rows):
         tests.remove("info")  # INTELLECT-3-RL's maths has `question` and `info` too
     filled = [name for name in tests if any(row.get(name) for row in rows)]
-    return {"question": (worded or questions)[:1], "tests": (filled or tests)[:1]}
+    question = (worded or questions)[:1]
+    return {
+        "question": question + present(rows, KNOWN["sections"]) if question else [],
+        "tests": (filled or tests)[:1] + present(rows, KNOWN["more_tests"]),
+    }
 
 
 def to_problem(row: Row, columns: Columns) -> Problem:
-    [question_column] = columns["question"]
-    [tests_column] = columns["tests"]
-    question = row.get(question_column)
-    if not (isinstance(question, str) and question.strip()):
-        raise UnusableRow("empty problem")
+    question, *sections = [_text(row.get(name)) for name in columns["question"]]
+    if not question or re.match(SAYS["only_setup"], question):
+        raise UnusableRow("empty problem, or only imports")
     if len(question) > LONGEST_QUESTION:
         raise UnusableRow(f"a problem too long for a prompt: over {LONGEST_QUESTION:,} characters")
-    statement = question.strip() + _starter_code(row)
-    given = json_or_same(row.get(tests_column))
-    found = _labels(row)
+    question += "".join(f"\n\n{text}" for text in sections if text not in question)
+    statement = question + _starter_code(row)
 
-    if tests_column == "test_list":
-        tests, example = _mbpp_tests(row, given, statement)
+    if columns["tests"] == ["test_list"]:
+        tests, example = _mbpp_tests(row, statement)
         statement += f"\n\nFor example:\n```python\n{example}\n```"
-    elif tests_column == "info":
-        tests = _intellect_tests(given, statement)
-        found = _labels(given) | found
     else:
-        function = str(row.get("entry_point") or "").removeprefix("Solution().")
-        tests = checked_tests(given, function or None, statement)
-
-    if tests_column in ("info", "input_output") and _may_be_wrapped(tests):
-        tests["maybe_wrapped"] = True
+        tests = _tests(row, columns, statement)
+    if "asserts" in tests:
+        check_passable(tests, statement)
+    elif "fn_name" not in tests and re.search(SAYS["not_stdin"], statement):
+        raise UnusableRow("an interactive problem, or a class to write with tests for stdin")
     _check_one_answer(question, tests)
     statement = statement.replace("\r\n", "\n").replace("\r", "\n")
+    found = _labels(_inside(row, "info") if "info" in columns["tests"] else {}) | _labels(row)
     return found | {"problem": statement, "tests": _storable(tests)}
 
 
@@ -68,44 +66,69 @@ def identity(problem: Problem) -> str:
     return one_spaced(problem["problem"])
 
 
+def _text(value: object) -> str:
+    """Itself, or all that a chat asks, as in verl's `prompt`."""
+    if isinstance(value, list):
+        return "\n\n".join(map(_text, value)).strip()
+    if isinstance(value, dict) and value.get("role") != "assistant":
+        value = value.get("content")
+    return value.strip() if isinstance(value, str) else ""
+
+
+def _inside(row: Row, column: str) -> Row:
+    value = decoded(row.get(column))
+    return value if isinstance(value, dict) else {}
+
+
 def _starter_code(row: Row) -> str:
-    starter = row.get("starter_code")
-    match json_or_same(row.get("test_info")):
+    starter = _text(row.get("starter_code"))
+    match decoded(row.get("test_info")):
         case [{"function_declaration": str(signature)}]:  # KodCode
-            starter = signature
-    if not (isinstance(starter, str) and starter.strip()):
-        return ""
-    return f"\n\nStart from this code:\n```python\n{starter.strip()}\n```"
+            starter = signature.strip()
+    return f"\n\nStart from this code:\n```python\n{starter}\n```" if starter else ""
 
 
-def _mbpp_tests(row: Row, asserts: object, statement: str) -> tuple[dict, str]:
+def _mbpp_tests(row: Row, statement: str) -> tuple[dict, str]:
     """The tests, and the first to show: MBPP's text names neither function nor arguments."""
-    if not (asserts and isinstance(asserts, list)):
-        raise UnusableRow("unreadable tests" if asserts else "no tests")
-    setup = json_or_same(row.get("test_imports")) or []
+    setup = decoded(row.get("test_imports")) or []
     if row.get("test_setup_code"):
         setup = [*setup, row["test_setup_code"]]
-    tests = checked_tests([*setup, *asserts], statement=statement)
+    tests = checked_tests([*setup, *map(str, cases(row.get("test_list")))], statement=statement)
     example = "\n".join(tests["asserts"][: len(setup) + 1])
     if row.get("test"):  # MBPP+ has many more
         tests = checked_tests(row["test"], tests["fn_name"], statement)
     return tests, example
 
 
-def _intellect_tests(info: object, statement: str) -> dict:
-    """INTELLECT-3-RL has JSON inside JSON, and each value to return is JSON once more."""
-    if not (info and isinstance(info, dict)):
-        raise UnusableRow("unreadable info" if info else "no tests")
-    tests = checked_tests(info.get("tests"), statement=statement)
-    if "fn_name" in tests and "outputs" in tests:
-        tests["outputs"] = [json_or_same(output) for output in tests["outputs"]]
+def _tests(row: Row, columns: Columns, statement: str) -> dict:
+    """Those of every column, as one."""
+    column = columns["tests"][0]
+    inside = _inside(row, column)
+    about = row | _inside(row, "metadata") | inside
+    function = about.get("fn_name") or about.get("func_name") or about.get("entry_point") or ""
+    found = []
+    for name in columns["tests"]:
+        if not isinstance(row.get(name), int):  # or it only counts them
+            found += cases(row.get(name))
+    setup = inside.get("setup")
+    prompt = _text(row.get("prompt"))
+    if "prompt" not in columns["question"] and re.search(r"(?m)^(import|from|def|class) ", prompt):
+        setup = re.sub(KNOWN["star_import"], "", prompt)
+    function = str(function).removeprefix("Solution().")
+    tests = checked_tests({"tests": found, "setup": setup}, function, statement)
+    if "fn_name" not in tests or "asserts" in tests or "literals" in tests:
+        return tests
+
+    # Where a call's arguments are text, so is its value. In INTELLECT-3-RL it always is.
+    is_text = all(isinstance(case["input"], str) for case in found)
+    if is_text or column == "info":
+        tests["outputs"] = [decoded(output) for output in tests["outputs"]]
+    # APPS may wrap each value in a list, and so may the sets that were made from it.
+    like_apps = column in KNOWN["like_apps"] or "solutions" in row or "type" in found[0]
+    are_wrapped = all(isinstance(output, list) and len(output) == 1 for output in tests["outputs"])
+    if are_wrapped and (column == "info" or (like_apps and not is_text)):
+        tests["maybe_wrapped"] = True
     return tests
-
-
-def _may_be_wrapped(tests: dict) -> bool:
-    if "outputs" not in tests:
-        return False
-    return all(isinstance(output, list) and len(output) == 1 for output in tests["outputs"])
 
 
 def _check_one_answer(question: str, tests: dict) -> None:
@@ -113,6 +136,8 @@ def _check_one_answer(question: str, tests: dict) -> None:
     expected = tests.get("outputs") or compared_values("\n".join(tests["asserts"]))
     if expected is None:
         return
+    if all(str(output) == "None" for output in expected) and "fn_name" in tests:
+        raise UnusableRow("the tests expect only None, so an empty function would pass")
     are_single = all(ONE_ITEM.fullmatch(str(output)) for output in expected)
     if has_many_answers(question, are_single):
         raise UnusableRow("any valid answer will do, and only one is stored")
@@ -120,11 +145,8 @@ def _check_one_answer(question: str, tests: dict) -> None:
 
 def _storable(tests: dict) -> dict:
     """The same tests, as literals if JSON would change them."""
-    try:
-        if json.loads(json.dumps(tests)) == tests:
-            return tests
-    except TypeError:
-        pass
+    if json.loads(json.dumps(tests, skipkeys=True, default=repr)) == tests:
+        return tests
     inputs = [repr(given) for given in tests["inputs"]]
     outputs = [repr(expected) for expected in tests["outputs"]]
     return checked_tests(tests | {"inputs": inputs, "outputs": outputs, "literals": True})
