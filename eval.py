@@ -28,7 +28,6 @@ from plumbing.evaluation import protocol, results, subject, summary
 from plumbing.evaluation.candidates import Candidate, with_room_to_swap
 from plumbing.evaluation.exams import Exam, Examination
 from plumbing.evaluation.options import Options, check
-from plumbing.evaluation.results import Results
 from plumbing.evaluation.subject import Subject
 from plumbing.messages import say
 from plumbing.preflight import memory, settings
@@ -90,20 +89,23 @@ class Examiner:
         return [groups.get(position, []) for position in positions]
 
 
-def sample_missing_rows(what: Subject, exams: Sequence[Exam], rows: Results) -> None:
+def sample_missing_rows(what: Subject, exams: Sequence[Exam], folder: Path) -> None:
     rounds = []
     for candidate, exam in product(what.candidates, exams):
-        rounds += [(candidate, exam, positions) for positions in rows.rounds_left(candidate, exam)]
+        left = results.rounds_left(folder / results.file_name(candidate, exam), exam)
+        rounds += [(candidate, exam, positions) for positions in left]
     total = len(what.candidates) * sum(len(exam.problems) for exam in exams)
     done = total - sum(len(positions) for _, _, positions in rounds)
-    say(f"Writing to {rows.folder}: {done:,} of {total:,} rows are in.")
+    say(f"Writing to {folder}: {done:,} of {total:,} rows are in.")
     if not rounds:
         return
 
     examiner = Examiner(what, waiting=[candidate for candidate, _, _ in rounds])
     with tqdm(total=total, initial=done, unit="problem", leave=False, disable=None) as bar:
         for candidate, exam, positions in rounds:
-            rows.append(candidate, exam, positions, examiner.play(candidate, exam, positions))
+            groups = zip(positions, examiner.play(candidate, exam, positions))
+            rows = [results.row(exam.problems[p], group, what.task.layout) for p, group in groups]
+            results.append(folder / results.file_name(candidate, exam), rows)
             bar.update(len(positions))
             if bar.disable:  # a log file gets a line a round
                 say(f"{candidate.name}, {exam.name}: {positions.stop} of {len(exam.problems)}")
@@ -122,10 +124,11 @@ def score(options: Options, what: Subject) -> None:
     code = source.add(code, [Path(__file__)])
     inputs = protocol.describe(cfg, what.chat.tokenizer.chat_template, code, candidates, exams)
     default = results.default_folder(options, task.path, cfg.model)
-    with claim(options.out, default, inputs, results.file_names(candidates, exams)) as folder:
-        rows = Results(folder, task.layout)
-        sample_missing_rows(what, exams, rows)
-        summary.report(options, exams, rows.scores(candidates, exams), inputs, notes, folder)
+    names = [results.file_name(*pair) for pair in product(candidates, exams)]
+    with claim(options.out, default, inputs, [*results.REPORTS, *names]) as folder:
+        sample_missing_rows(what, exams, folder)
+        scored = results.judge(folder, candidates, exams)
+        summary.report(options, exams, scored, inputs, notes, folder)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,13 @@ from plumbing.evaluation.scores import Scores, tally
 from plumbing.messages import UserError
 from plumbing.reports.cells import as_text
 from plumbing.training import files
-from plumbing.training.accuracy import accuracy_part, is_solved
-from plumbing.training.protocols import Episode, Groups, Problem
+from plumbing.training.accuracy import Parts, accuracy_part, is_solved
+from plumbing.training.protocols import Episode, Problem
 
 Row = dict[str, Any]
+Scored = dict[Candidate, dict[str, Scores]]  # by exam. A run's start model comes first
 
 EPISODES_PER_ROUND = 512  # bounds the episodes in memory, and those that an interruption loses
-LISTS = ("solved", "rewards", "parts", "reply_tokens", "truncated")  # what scores are made from
 REPORTS = ("summary.json", "summary.md", "curve.png", "curve.pdf", "gained-and-lost.jsonl")
 
 
@@ -42,18 +42,28 @@ def default_folder(options: Options, task: Path, model: str) -> Path:
     return Path("evals", f"{model}-{name}".strip(".-"))
 
 
-def _file_name(candidate: Candidate, exam: Exam) -> str:
+def file_name(candidate: Candidate, exam: Exam) -> str:
     if candidate.step is None:
         return f"{exam.name}.jsonl"
     return f"step-{candidate.step:06d}/{exam.name}.jsonl"
 
 
-def file_names(candidates: Sequence[Candidate], exams: Sequence[Exam]) -> list[str]:
-    """All that an evaluation may write."""
-    return [*REPORTS, *(_file_name(*pair) for pair in product(candidates, exams))]
+def rounds_left(path: Path, exam: Exam) -> list[range]:
+    """The positions of the problems still to sample. A round that was cut short is redone."""
+    size, total = max(1, EPISODES_PER_ROUND // exam.samples), len(exam.problems)
+    done, kept_bytes = 0, 0
+    if path.exists():
+        with path.open("r+b") as file:
+            for number, line in enumerate(iter(file.readline, b""), 1):
+                ends_a_round = number % size == 0 or number == total
+                if ends_a_round and line.endswith(b"\n"):
+                    done, kept_bytes = number, file.tell()
+            file.truncate(kept_bytes)
+    return [range(start, min(start + size, total)) for start in range(done, total, size)]
 
 
-def _row(problem: Problem, group: Sequence[Episode], layout: str | None) -> Row:
+def row(problem: Problem, group: Sequence[Episode], layout: str | None) -> Row:
+    """A group is empty if its prompt was too long to sample. `judge` fills in the blanks."""
     return {
         "key": problem_key(problem, layout),  # --curriculum reads this, and the pass rate
         "pass_rate": None,
@@ -68,84 +78,42 @@ def _row(problem: Problem, group: Sequence[Episode], layout: str | None) -> Row:
     }
 
 
-def _accuracy_part(rows: Sequence[Row]) -> str | None:
-    episodes = []
-    for row in rows:
-        episodes += row["parts"]
-    return accuracy_part(episodes)
+def append(path: Path, rows: Sequence[Row]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("a") as file:
+        file.writelines(map(json_line, rows))
+    files.flush(path)
 
 
-def _judged(row: Row, exam: Exam, part: str | None) -> Row:
-    """The row, with the episodes that this part says are solved."""
-    if part is None:
-        return row | {"solved": None, "pass_rate": None}
-    solved = [is_solved(parts, part) for parts in row["parts"]]
-    if exam.must_finish:
-        solved = [right and not cut for right, cut in zip(solved, row["truncated"])]
-    return row | {"solved": solved, "pass_rate": sum(solved) / exam.samples}
+def _parts(paths: Sequence[Path]) -> Iterator[Parts]:
+    for path in paths:
+        with path.open() as lines:
+            try:
+                for line in lines:
+                    yield from json.loads(line)["parts"]
+            except (ValueError, KeyError, TypeError) as error:
+                raise UserError(f"{path} is damaged. Remove it, and run again.") from error
 
 
-def _read(path: Path) -> Iterator[Row]:
-    with path.open() as lines:
-        yield from map(json.loads, lines)
+def _judged(path: Path, exam: Exam, part: str | None) -> Iterator[Row]:
+    """Rewrite each row with the episodes that this part says are solved. A file may be huge."""
+    with path.open() as lines, files.draft(path).open("w") as draft:
+        for saved in map(json.loads, lines):
+            solved = [is_solved(parts, part or "") for parts in saved["parts"]]
+            if exam.must_finish:
+                solved = [right and not cut for right, cut in zip(solved, saved["truncated"])]
+            saved["solved"] = solved if part else None
+            saved["pass_rate"] = sum(solved) / exam.samples if part else None
+            draft.write(json_line(saved))
+            yield saved
+    files.publish(path)
 
 
-def _read_numbers(path: Path) -> list[Row]:
-    """The rows without their texts, which may be gigabytes."""
-    try:
-        return [{name: row[name] for name in ("too_long", *LISTS)} for row in _read(path)]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged ({error!r}). Remove it, and run again.") from error
-
-
-class Results:
-    def __init__(self, folder: Path, layout: str | None) -> None:
-        self.folder, self._layout = folder, layout
-
-    def _path(self, candidate: Candidate, exam: Exam) -> Path:
-        return self.folder / _file_name(candidate, exam)
-
-    def rounds_left(self, candidate: Candidate, exam: Exam) -> list[range]:
-        """The positions of the problems still to sample. A round that was cut short is redone."""
-        size, total = max(1, EPISODES_PER_ROUND // exam.samples), len(exam.problems)
-        path, done, kept_bytes = self._path(candidate, exam), 0, 0
-        if path.exists():
-            with path.open("r+b") as file:
-                for number, line in enumerate(iter(file.readline, b""), 1):
-                    ends_a_round = number % size == 0 or number == total
-                    if ends_a_round and line.endswith(b"\n"):
-                        done, kept_bytes = number, file.tell()
-                file.truncate(kept_bytes)
-        return [range(start, min(start + size, total)) for start in range(done, total, size)]
-
-    def append(self, candidate: Candidate, exam: Exam, positions: range, groups: Groups) -> None:
-        """A group is empty if its prompt was too long to sample."""
-        rows = [_row(exam.problems[p], group, self._layout) for p, group in zip(positions, groups)]
-        part = _accuracy_part(rows)
-        path = self._path(candidate, exam)
-        path.parent.mkdir(exist_ok=True)
-        with path.open("a") as file:
-            file.writelines(json_line(_judged(row, exam, part)) for row in rows)
-        files.flush(path)
-
-    def scores(
-        self, candidates: Sequence[Candidate], exams: Sequence[Exam]
-    ) -> Mapping[Candidate, Mapping[str, Scores]]:
-        """By candidate, then by exam."""
-        numbers, every_row = {}, []
-        for candidate, exam in product(candidates, exams):
-            numbers[candidate, exam.name] = _read_numbers(self._path(candidate, exam))
-            every_row += numbers[candidate, exam.name]
-        # One round may be too few to tell whether a task's only part is always 0 or 1.
-        part = _accuracy_part(every_row)
-
-        found: dict[Candidate, dict[str, Scores]] = {candidate: {} for candidate in candidates}
-        for candidate, exam in product(candidates, exams):
-            saved = numbers[candidate, exam.name]
-            rows = [_judged(row, exam, part) for row in saved]
-            if any(row["solved"] != old["solved"] for row, old in zip(rows, saved)):
-                path = self._path(candidate, exam)
-                lines = [json_line(_judged(row, exam, part)) for row in _read(path)]
-                files.write(path, "".join(lines).encode())
-            found[candidate][exam.name] = tally(rows, exam.samples)
-        return found
+def judge(folder: Path, candidates: Sequence[Candidate], exams: Sequence[Exam]) -> Scored:
+    """Once all rows are in: one round may be too few to tell which part is the accuracy."""
+    paths = [folder / file_name(*pair) for pair in product(candidates, exams)]
+    part = accuracy_part(_parts(paths))
+    scored: Scored = {candidate: {} for candidate in candidates}
+    for path, (candidate, exam) in zip(paths, product(candidates, exams)):
+        scored[candidate][exam.name] = tally(_judged(path, exam, part), exam.samples)
+    return scored

@@ -9,11 +9,10 @@ from typing import Any
 import pandas as pd
 
 from plumbing.evaluation import columns
-from plumbing.evaluation.candidates import Candidate
 from plumbing.evaluation.exams import Exam
 from plumbing.evaluation.options import Options
 from plumbing.evaluation.published import TABLES, Published
-from plumbing.evaluation.results import json_line, small
+from plumbing.evaluation.results import Scored, json_line, small
 from plumbing.evaluation.scores import Scores, against, measure, turned
 from plumbing.messages import say, shorten
 from plumbing.reports import figures, tables
@@ -21,7 +20,6 @@ from plumbing.reports.intervals import Estimate
 from plumbing.training import files
 
 Record = dict[str, Any]  # one model's measures on one group of an exam's problems
-Scored = Mapping[Candidate, Mapping[str, Scores]]  # by exam. A run's start model comes first
 Cells = dict[str, Estimate | None]  # of a published table
 
 LEGEND = "Brackets hold 95% intervals over problems. Shares are in per cent."
