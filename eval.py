@@ -26,7 +26,7 @@ from tqdm import tqdm
 import nano_grpo
 from plumbing.evaluation import protocol, results, subject, summary
 from plumbing.evaluation.candidates import Candidate, with_room_to_swap
-from plumbing.evaluation.exams import Exam, Examination
+from plumbing.evaluation.exams import Exam, choose
 from plumbing.evaluation.options import Options, check
 from plumbing.evaluation.subject import Subject
 from plumbing.messages import say
@@ -114,9 +114,9 @@ def sample_missing_rows(what: Subject, exams: Sequence[Exam], folder: Path) -> N
 def score(options: Options, what: Subject) -> None:
     # Whatever can be refused is refused before any weights load.
     cfg, task, candidates = what.cfg, what.task, what.candidates
-    examination = Examination(options, cfg, task, what.chat, what.data)
-    exams, notes = examination.exams, what.notes + examination.notes
-    for note in notes:
+    exams = choose(options, what)
+    task.rehearse(exams[0].problems[0], "I do not know.")
+    for note in what.notes:
         say(note)
     models.model_folder(cfg.model, process.dtype_name(cfg.dtype, process.has_gpu()))  # may download
 
@@ -128,7 +128,7 @@ def score(options: Options, what: Subject) -> None:
     with claim(options.out, default, inputs, [*results.REPORTS, *names]) as folder:
         sample_missing_rows(what, exams, folder)
         scored = results.judge(folder, candidates, exams)
-        summary.report(options, exams, scored, inputs, notes, folder)
+        summary.report(options, exams, scored, inputs, what.notes, folder)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -136,6 +136,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with exits.clean_exit():
         options = tyro.cli(Options, args=argv, prog="eval.py")
         check(options)
+        settings.check_ranges(options)
         if options.episodes:
             write_page(Path(options.episodes))
         elif options.compare:

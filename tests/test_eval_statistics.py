@@ -90,7 +90,7 @@ def scores_of(samples, solved, tokens=None):
 
 
 def exam_of(problems, name):
-    return Exam(name, problems, 1, 0, 1, 8)
+    return Exam(name, problems, max_tokens=8, samples=1)
 
 
 def test_problems_are_gained_and_lost_by_whether_any_sample_solves_them():

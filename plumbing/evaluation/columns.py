@@ -6,22 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from plumbing.messages import UserError, choices
+from plumbing.data import check_column
+from plumbing.messages import UserError
 from plumbing.reports.cells import as_number, as_text
 from plumbing.training.protocols import Problem
 
 CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(<=|>=|!=|==|=|<|>)\s*(.*?)\s*", re.DOTALL)
 ORDERS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-
-
-def names(problems: Sequence[Problem]) -> set[str]:
-    return set().union(*problems)
-
-
-def check(name: str, problems: Sequence[Problem], flag: str) -> None:
-    known = names(problems)
-    if name not in known:
-        raise UserError(f"{flag}: there is no column {name}. {choices(name, sorted(known))}")
 
 
 def _column(problems: Sequence[Problem], name: str) -> pd.Series:
@@ -33,7 +24,7 @@ def _meets(problems: Sequence[Problem], condition: str) -> pd.Series:
     if not match or (match[2] in ORDERS and pd.isna(as_number(match[3]))):
         raise UserError(f"--where cannot read {condition!r}. Write a=5, a!=3,4 or 'a>=3'.")
     name, sign, wanted = match.groups()
-    check(name, problems, "--where")
+    check_column(name, problems, "--where")
     texts = _column(problems, name)
     if sign in ORDERS:
         return ORDERS[sign](as_number(texts), float(wanted))

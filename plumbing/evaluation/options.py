@@ -1,17 +1,14 @@
-"""eval.py's flags, and the trainer's settings that they stand for."""
+"""eval.py's flags. This imports nothing heavy, so that --help is quick."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import tyro
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from plumbing.evaluation import published
 from plumbing.messages import UserError, flag
-from plumbing.preflight import model_types, settings
-from plumbing.training import models, ranks
-from plumbing.training.tasks import BUILT_IN, task_path
+from plumbing.training import ranks
 
 SHARED = "task_args stop max_tokens max_turns max_model_len thinking seed dtype gpu_gib".split()
 
@@ -72,62 +69,7 @@ def check(options: Options) -> None:
         clash = [flag(name) for name in flags if name in names]
         if mode in flags and clash:
             raise UserError(f"{flag(mode)} does not take {' or '.join(clash)}. Leave that out.")
-    settings.check_ranges(options)
     if flags.get("max_tokens", 0) > flags.get("max_model_len", math.inf):
         raise UserError("--max-tokens is more than --max-model-len, which counts the prompt too.")
     if ranks.count() > 1:
         raise UserError("eval.py uses one GPU. Start it with python, not torchrun.")
-
-
-def recipe_settings(config_class: type, options: Options) -> Any:
-    """The settings of the --recipe, or else of the table's or the task's, with any --model."""
-    name = options.task
-    if options.table:
-        name = published.TABLES[options.table].recipe
-    name = options.recipe or name
-    if not name:
-        raise UserError("Give a --task, a --table, a --run, or runs to --compare. See --help.")
-
-    values = {}
-    if options.recipe or name in settings.recipes():
-        values = settings.recipe(config_class, name)
-    cfg = settings.from_values(config_class, values)
-    cfg = replace(cfg, task=options.task or cfg.task, model=options.model or cfg.model)
-
-    task_path(cfg.task)  # a mistyped task is named before the missing GPU
-    if not options.model:
-        settings.check_gpu(cfg.model)
-    return cfg
-
-
-def within_context(cfg: Any) -> Any:
-    """A recipe's context may be more than another model reads."""
-    config = models.model_config(cfg.model).get_text_config()
-    limit = getattr(config, "max_position_embeddings", None) or cfg.max_model_len
-    return replace(cfg, max_model_len=min(cfg.max_model_len, limit))
-
-
-def with_flags(base: Any, options: Options) -> Any:
-    """The settings to sample with, from those of a recipe or a run."""
-    cfg = base
-    if options.table:
-        if cfg.task in BUILT_IN and cfg.task != options.table:
-            raise UserError(f"The {options.table} table cannot score the task {cfg.task}.")
-        cfg = replace(cfg, max_tokens=published.TABLES[options.table].max_tokens)
-    flags = {name: value for name, value in options.given().items() if name in SHARED}
-    if options.stop:
-        flags["stop"] = tuple(map(settings.typed_stop, options.stop))
-    cfg = replace(cfg, **flags)
-
-    several_samples = (options.samples or 1) > 1
-    if options.temperature is not None:
-        cfg = replace(cfg, temperature=options.temperature)
-    elif cfg.eval_temperature > 0 or not several_samples:  # greedy ones would all be the same
-        cfg = replace(cfg, temperature=cfg.eval_temperature)
-
-    if options.max_model_len:
-        model_types.check_context(cfg.model, cfg.max_model_len)
-    elif options.table or cfg.max_tokens > base.max_tokens:  # replies need room in the context
-        needed = cfg.max_prompt_tokens + cfg.max_tokens * cfg.max_turns
-        cfg = replace(cfg, max_model_len=max(cfg.max_model_len, needed))
-    return within_context(cfg)

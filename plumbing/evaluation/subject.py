@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,14 +11,15 @@ from plumbing.data import Data
 from plumbing.data.sources import find_source
 from plumbing.evaluation import candidates
 from plumbing.evaluation.candidates import Candidate
-from plumbing.evaluation.options import Options, recipe_settings, with_flags, within_context
+from plumbing.evaluation.options import SHARED, Options
+from plumbing.evaluation.published import TABLES
 from plumbing.messages import UserError
-from plumbing.preflight import settings
+from plumbing.preflight import model_types, settings
 from plumbing.storage.stored import StoredRun
 from plumbing.training import models
 from plumbing.training.chat import Chat
 from plumbing.training.modules import load_file
-from plumbing.training.tasks import Task
+from plumbing.training.tasks import BUILT_IN, Task, task_path
 
 TRAINER_NAMES = ("Config", "Chat", "Sampler", "vllm_settings", "load_model", "sync")
 
@@ -31,7 +32,7 @@ class Subject:
     chat: Chat
     candidates: list[Candidate]
     data: Data | None  # a run's problems, or a recipe's if no other source was named
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # for summary.md, so with nothing private
 
 
 def file_of(module: ModuleType) -> Path:
@@ -43,11 +44,59 @@ def _task(name: str, cfg: Any) -> Task:
     return Task(name, cfg.task_args, cfg.max_turns, cfg.reward_timeout)
 
 
+def _recipe_settings(config_class: type, options: Options) -> Any:
+    """The settings of the --recipe, or else of the table's or the task's, with any --model."""
+    name = options.recipe or (TABLES[options.table].recipe if options.table else options.task)
+    if not name:
+        raise UserError("Give a --task, a --table, a --run, or runs to --compare. See --help.")
+    values = {}
+    if options.recipe or name in settings.recipes():
+        values = settings.recipe(config_class, name)
+    cfg = settings.from_values(config_class, values)
+    cfg = replace(cfg, task=options.task or cfg.task, model=options.model or cfg.model)
+
+    task_path(cfg.task)  # a mistyped task is named before the missing GPU
+    if not options.model:
+        settings.check_gpu(cfg.model)
+    return cfg
+
+
+def _within_context(cfg: Any) -> Any:
+    """A recipe's context may be more than another model reads."""
+    config = models.model_config(cfg.model).get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or cfg.max_model_len
+    return replace(cfg, max_model_len=min(cfg.max_model_len, limit))
+
+
+def _with_flags(base: Any, options: Options) -> Any:
+    """The settings to sample with, from those of a recipe or a run."""
+    flags = {name: value for name, value in options.given().items() if name in SHARED}
+    if options.table:
+        if base.task in BUILT_IN and base.task != options.table:
+            raise UserError(f"The {options.table} table cannot score the task {base.task}.")
+        flags.setdefault("max_tokens", TABLES[options.table].max_tokens)
+    if options.stop:
+        flags["stop"] = tuple(map(settings.typed_stop, options.stop))
+    several_samples = (options.samples or 1) > 1
+    if options.temperature is not None:
+        flags["temperature"] = options.temperature
+    elif base.eval_temperature > 0 or not several_samples:  # greedy ones would all be the same
+        flags["temperature"] = base.eval_temperature
+    cfg = replace(base, **flags)
+
+    if options.max_model_len:
+        model_types.check_context(cfg.model, cfg.max_model_len)
+    elif options.table or cfg.max_tokens > base.max_tokens:  # replies need room in the context
+        needed = cfg.max_prompt_tokens + cfg.max_tokens * cfg.max_turns
+        cfg = replace(cfg, max_model_len=max(cfg.max_model_len, needed))
+    return _within_context(cfg)
+
+
 def of_model(options: Options, trainer: ModuleType) -> Subject:
-    base = recipe_settings(trainer.Config, options)
+    base = _recipe_settings(trainer.Config, options)
     found = candidates.of_model(base.model)
-    base = within_context(base)
-    cfg = with_flags(base, options)
+    base = _within_context(base)
+    cfg = _with_flags(base, options)
     task = _task(cfg.task, cfg)
     tokenizer = models.tokenizer(cfg.model)
     data = None
@@ -99,7 +148,7 @@ def of_run(options: Options, stock: ModuleType, argv: Sequence[str]) -> Subject:
     start_model = _pin_start_model(run, options.model)
     base = settings.from_values(trainer.Config, run.config | {"model": start_model})
     found = candidates.of_run(run.path, start_model)
-    cfg = with_flags(base, options)
+    cfg = _with_flags(base, options)
     task = _task(str(task_file), cfg)
     tokenizer = models.tokenizer(start_model)
     # "The same problem" goes by the prompts that training saw, whatever the flags are.
