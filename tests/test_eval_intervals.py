@@ -1,3 +1,5 @@
+from dataclasses import astuple
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,11 +18,11 @@ def test_intervals_over_seeds_equal_scipys():
     arm, first = pd.Series([0.3, 0.55, 0.9]), pd.Series([0.2, 0.5, 0.6])
     found, kind = difference(arm, first)
     assert kind == "paired"
-    assert found[1:] == pytest.approx(stats.ttest_rel(arm, first).confidence_interval())
+    assert astuple(found)[1:] == pytest.approx(stats.ttest_rel(arm, first).confidence_interval())
     found, kind = difference(arm, first[:2])
     welch = stats.ttest_ind(arm, first[:2], equal_var=False)
     assert kind == "unpaired"
-    assert found[1:] == pytest.approx(welch.confidence_interval())
+    assert astuple(found)[1:] == pytest.approx(welch.confidence_interval())
 
 
 @pytest.mark.parametrize("seeds", [[0, 1], [2, 3]])

@@ -1,4 +1,5 @@
 import random
+from dataclasses import astuple
 from itertools import combinations
 from statistics import fmean
 
@@ -17,7 +18,7 @@ from plumbing.reports import intervals
 
 
 def share(values):
-    return intervals.share(pd.Series(values))
+    return astuple(intervals.share(pd.Series(values)))
 
 
 def pass_at_k(samples, solved, k):
@@ -63,7 +64,7 @@ def test_interval_covers_the_true_rate_when_samples_of_a_problem_agree(problems,
 
 def test_unbounded_means_take_students_interval():
     def mean(values):
-        return intervals.mean(pd.Series(values), pd.Series([1] * len(values)))
+        return astuple(intervals.mean(pd.Series(values), pd.Series([1] * len(values))))
 
     assert mean([1, 2, 3]) == pytest.approx((2, -0.4841, 4.4841), abs=1e-4)
     assert mean(range(11))[2] == pytest.approx(5 + 2.2281, abs=1e-4)
@@ -75,7 +76,7 @@ def test_unbounded_means_take_students_interval():
 def test_problems_that_all_agree_give_no_interval_rather_than_a_certain_one(value):
     counts = pd.Series([2, 3, 7])
     found = intervals.mean(value * counts, counts)
-    assert found == (pytest.approx(value), None, None)
+    assert astuple(found) == (pytest.approx(value), None, None)
 
 
 def scores_of(samples, solved, tokens=None):
@@ -93,6 +94,11 @@ def exam_of(problems, name):
     return Exam(name, problems, max_tokens=8, samples=1)
 
 
+def means_of(table, exams, scores):
+    cells = [summary.cell(spec, exams, scores) for spec in TABLES[table].cells.values()]
+    return [cell and cell.mean for cell in cells]
+
+
 def test_problems_are_gained_and_lost_by_whether_any_sample_solves_them():
     found = against(scores_of(4, [0, 0, 1, 1, 0]), scores_of(4, [1, 4, 0, 4, 0]))
     assert (found["gained"], found["lost"]) == (2, 1)
@@ -103,8 +109,7 @@ def test_problems_are_gained_and_lost_by_whether_any_sample_solves_them():
 def test_countdown_cells_are_split_by_kind_and_count():
     problems = [{"kind": "add/sub", "count": 3}] * 2 + [{"kind": "needs-mult", "count": 4}]
     scores = {"countdown": scores_of(10, [4, 0, 1])}
-    cells = summary.cells(TABLES["countdown"], [exam_of(problems, "countdown")], scores)
-    means = [cell and cell.mean for cell in cells.values()]
+    means = means_of("countdown", [exam_of(problems, "countdown")], scores)
     assert means == pytest.approx([0.2, 0.5, None, None, None, None, 0.1, 1.0])
 
 
@@ -119,7 +124,7 @@ def test_math_cells_take_their_levels_and_pool_aime():
     }
     levels = [{"level": level} for level in (1, 3, 5)]
     exams = [exam_of(levels[: len(found)], name) for name, found in scores.items()]
-    means = [cell.mean for cell in summary.cells(TABLES["math"], exams, scores).values()]
+    means = means_of("math", exams, scores)
     assert means == pytest.approx([0.5, 7 / 12, 3 / 8, 0.25, 1, 0.25, 0, 0.125, 0.5, 30])
 
 

@@ -1,7 +1,9 @@
 """From scores to summary.json, its tables, and a run's curve."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from itertools import groupby, product
 from pathlib import Path
 from typing import Any
@@ -17,10 +19,9 @@ from plumbing.evaluation.scores import Scores, against, measure, turned
 from plumbing.messages import say, shorten
 from plumbing.reports import figures, tables
 from plumbing.reports.intervals import Estimate
-from plumbing.training import files
+from plumbing.training import files, models
 
 Record = dict[str, Any]  # one model's measures on one group of an exam's problems
-Cells = dict[str, Estimate | None]  # of a published table
 
 LEGEND = "Brackets hold 95% intervals over problems. Shares are in per cent."
 NO_ACCURACY = (
@@ -30,9 +31,6 @@ NO_ACCURACY = (
 
 
 def _records(exam: Exam, scored: Scored, ks: Sequence[int]) -> Iterator[Record]:
-    shares = ["accuracy"]
-    if exam.samples > 1:
-        shares += [f"pass@{k}" for k in sorted(set(ks or [exam.samples]))]
     start = next(iter(scored.values()))[exam.name]
     for group, positions in columns.groups(exam.problems, exam.by):
         for candidate, by_exam in scored.items():
@@ -40,30 +38,26 @@ def _records(exam: Exam, scored: Scored, ks: Sequence[int]) -> Iterator[Record]:
             record: Record = {"model": candidate.name}
             if candidate.step is not None:
                 record["step"] = candidate.step
-            record |= {
-                "set": exam.name,
-                "group": group,
-                "problems": len(positions),
-                "too_long": len(exam.too_long.intersection(positions)),
-                "samples": exam.samples,
-                "temperature": exam.temperature,
-            }
-            names = [name for name in scores.columns.unique(0) if name != "solved"]
-            if "solved" in scores:
-                names = shares + names
+            record |= {"set": exam.name, "group": group, "problems": len(positions)}
+            record["too_long"] = len(exam.too_long.intersection(positions))
+            record |= {"samples": exam.samples, "temperature": exam.temperature}
+            names = list(scores.columns.unique(0))
+            if "accuracy" in names and exam.samples > 1:
+                names += [f"pass@{k}" for k in sorted(ks or [exam.samples])]
             record |= {name: measure(scores, name) for name in names}
             if candidate.step:
                 record |= against(start.iloc[positions], scores)
             yield record
 
 
-def cells(table: Published, exams: Sequence[Exam], scores: Mapping[str, Scores]) -> Cells:
-    problems = {exam.name: exam.problems for exam in exams}
-    found = {}
-    for cell, (name, pooled, conditions, *_) in table.cells.items():
-        chosen = [scores[each].iloc[columns.where(problems[each], conditions)] for each in pooled]
-        found[cell] = measure(pd.concat(chosen, ignore_index=True), name)
-    return found
+def cell(spec: list, exams: Sequence[Exam], scores: Mapping[str, Scores]) -> Estimate | None:
+    """Our estimate for a cell of published.toml, or None if it has no problem."""
+    name, pooled, conditions, *_published = spec
+    chosen = []
+    for exam in exams:
+        if exam.name in pooled:
+            chosen.append(scores[exam.name].iloc[columns.where(exam.problems, conditions)])
+    return measure(pd.concat(chosen, ignore_index=True), name)
 
 
 def _shown(found: Estimate | None, spec: str = ".1f", scale: int = 100, sign: bool = False) -> str:
@@ -76,13 +70,15 @@ def _group_name(record: Record) -> str:
     return ", ".join(pairs) or "all"
 
 
+def _heading(exam: Exam) -> str:
+    how = f"temperature {exam.temperature:g}, top-p {exam.top_p:g}"
+    how = how if exam.temperature else "greedy"
+    return f"On {exam.name}: {exam.samples} per problem, {how}, at most {exam.max_tokens} tokens"
+
+
 def _table_row(exam: Exam, record: Record) -> dict[str, Any]:
-    row = {}
-    if "step" in record:
-        row["step"] = record["step"]
-    if exam.by:
-        row["group"] = _group_name(record)
-    row["problems"] = record["problems"]
+    row = {"step": record["step"]} if "step" in record else {}
+    row |= {"group": _group_name(record), "problems": record["problems"]}
     if "accuracy" in record:
         row[f"avg@{exam.samples}" if exam.temperature else "greedy"] = _shown(record["accuracy"])
     row |= {name: _shown(record[name]) for name in record if name.startswith("pass@")}
@@ -97,71 +93,47 @@ def _table_row(exam: Exam, record: Record) -> dict[str, Any]:
     return row
 
 
-def _exam_section(exam: Exam, records: Sequence[Record]) -> tables.Page:
-    how = "greedy"
-    if exam.temperature:
-        how = f"temperature {exam.temperature:g}, top-p {exam.top_p:g}"
-    heading = f"On {exam.name}: {exam.samples} per problem, {how}, at most {exam.max_tokens} tokens"
-    return [heading, [_table_row(exam, record) for record in records if record["set"] == exam.name]]
+def _side_by_side(table: Published, exams: Sequence[Exam], scored: Scored) -> tuple[list, dict]:
+    """Our figures and the published ones: as rows to print, and by model for summary.json."""
+    rows, measured, published = [], defaultdict[str, dict](dict), defaultdict[str, dict](dict)
+    for title, spec in table.cells.items():
+        digits, scale = (".0f", 1) if spec[0] == "reply_tokens" else (".1f", 100)
+        row = {"": title}
+        for candidate, scores in scored.items():
+            found = cell(spec, exams, scores)
+            measured[candidate.name][title] = found
+            heading = "yours" if candidate.step is None else candidate.name  # a path is private
+            row[heading] = _shown(found, digits, scale)
+        for model, value in zip(table.models, spec[3:]):
+            published[model][title] = value
+            row[model] = format(value, digits)
+        rows.append(row)
+    return rows, {"measured": measured, "published": published, "credit": table.credit}
 
 
-def _published_figures(table: Published) -> dict[str, dict[str, float]]:
-    """By model, then by cell."""
-    found: dict[str, dict[str, float]] = {model: {} for model in table.models}
-    for cell, (_name, _exams, _conditions, *values) in table.cells.items():
-        for model, value in zip(table.models, values):
-            found[model][cell] = value
-    return found
+def _panels(records: Sequence[Record]) -> Iterator[figures.Panel]:
+    """One for each group of each set, whose records are a step each."""
+    for _, same in groupby(records, lambda record: (record["set"], record["group"])):
+        steps = {record["step"]: record for record in same}
+        start = steps[0]
+        shares = [name for name in start if name.startswith(("accuracy", "pass@"))]
+        axis, scale = ("Solved (%)", 100) if shares else ("Mean reward", 1)
+        curves = {}
+        for name in shares or ["reward"]:
+            estimates = [record[name] for record in steps.values()]
+            curves[name] = scale * pd.DataFrame(estimates, list(steps), dtype=float)
+        title = f"{start['set']}: {_group_name(start)}"
+        yield figures.Panel(title, axis, curves, marked=True, scale=start["set"])
 
 
-def _side_by_side(table: Published, measured: Mapping[str, Cells]) -> tables.Table:
-    published, rows = _published_figures(table), []
-    for cell, (name, *_) in table.cells.items():
-        spec, scale = (".0f", 1) if name == "reply_tokens" else (".1f", 100)
-        ours = {model: _shown(found[cell], spec, scale) for model, found in measured.items()}
-        theirs = {model: format(found[cell], spec) for model, found in published.items()}
-        rows.append({"": cell} | ours | theirs)
-    return rows
-
-
-def _panel(records: Sequence[Record]) -> figures.Panel:
-    """From one group's records, a step each."""
-    first = records[0]
-    names, scale, axis = ["reward"], 1, "Mean reward"
-    if "accuracy" in first:
-        names = [name for name in first if name.startswith(("accuracy", "pass@"))]
-        scale, axis = 100, "Solved (%)"
-    steps, curves = [record["step"] for record in records], {}
-    for name in names:
-        estimates = scale * pd.DataFrame([record[name] for record in records], steps, dtype=float)
-        curves[name] = figures.Curve(estimates["mean"], estimates)
-    title = f"{first['set']}: {_group_name(first)}"
-    return figures.Panel(title, axis, curves, marked=True, scale=first["set"])
-
-
-def _draw_curve(records: Sequence[Record], folder: Path) -> None:
-    by_group = groupby(records, lambda record: (record["set"], record["group"]))
-    panels = [_panel(list(same)) for _, same in by_group]
-    figures.save(panels, folder / "curve", "Bars: 95% intervals over problems.")
-
-
-def _gained_and_lost(exams: Sequence[Exam], scored: Scored) -> Iterator[dict[str, Any]]:
+def _gained_and_lost(exams: Sequence[Exam], scored: Scored) -> Iterator[str]:
     start, *checkpoints = scored
     for checkpoint, exam in product(checkpoints, exams):
         changes = turned(scored[start][exam.name], scored[checkpoint][exam.name])
         for change, positions in changes.items():
-            for position in map(int, positions):
-                yield {
-                    "step": checkpoint.step,
-                    "set": exam.name,
-                    "change": change,
-                    "line": position + 1,
-                    "problem": small(exam.problems[position]),
-                }
-
-
-def _for_json(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v._asdict() if isinstance(v, Estimate) else v for k, v in values.items()}
+            what = {"step": checkpoint.step, "set": exam.name, "change": change}
+            for at in map(int, positions):
+                yield json_line(what | {"line": at + 1, "problem": small(exam.problems[at])})
 
 
 def report(
@@ -172,36 +144,31 @@ def report(
     notes: Sequence[str],
     folder: Path,
 ) -> None:
+    model = next(iter(scored)).weights
+    origin = "a local model" if models.is_local(model) else model  # a path is private
+    page: tables.Page = [f"Scores of a run from {origin}" if options.run else f"Scores of {origin}"]
     records: list[Record] = []
     for exam in exams:
-        records += _records(exam, scored, options.pass_at)
+        found = list(_records(exam, scored, options.pass_at))
+        page += [_heading(exam), [_table_row(exam, record) for record in found]]
+        records += found
     has_accuracy = "accuracy" in records[0]
     if not has_accuracy:
         notes = [*notes, NO_ACCURACY]
 
-    summary: dict[str, Any] = {"format_version": 1, "protocol": protocol, "notes": notes}
-    summary["results"] = [_for_json(record) for record in records]
-    page: list[str | tables.Table] = [f"Scores of {options.run or records[0]['model']}"]
-    for exam in exams:
-        page += _exam_section(exam, records)
+    summary = {"format_version": 1, "protocol": protocol, "notes": notes, "results": records}
     if options.table:
-        table = TABLES[options.table]
-        measured = {each.name: cells(table, exams, scores) for each, scores in scored.items()}
-        summary["table"] = {
-            "measured": {model: _for_json(found) for model, found in measured.items()},
-            "published": _published_figures(table),
-            "credit": table.credit,
-        }
-        page += [f"The {options.table} table", _side_by_side(table, measured), table.credit]
+        rows, summary["table"] = _side_by_side(TABLES[options.table], exams, scored)
+        page += [f"The {options.table} table", rows, TABLES[options.table].credit]
     page += [LEGEND, *notes]
-
-    files.write(folder / "summary.json", json.dumps(summary, indent=2, default=str).encode())
+    files.write(folder / "summary.json", json.dumps(summary, indent=2, default=asdict).encode())
     files.write(folder / "summary.md", tables.markdown(page).encode())
-    closing = f"The results are in {folder}."
+    say(f"\n{tables.plain(page)}\nThe results are in {folder}.")
+
     if options.run:
-        _draw_curve(records, folder)
+        caption = "Bands: 95% intervals over problems."
+        figures.save(list(_panels(records)), folder / "curve", caption)
     if options.run and has_accuracy:
-        lines = [json_line(row) for row in _gained_and_lost(exams, scored)]
+        lines = _gained_and_lost(exams, scored)
         files.write(folder / "gained-and-lost.jsonl", "".join(lines).encode())
-        closing += " The problems gained and lost are in gained-and-lost.jsonl there."
-    say(f"\n{tables.plain(page)}\n{closing}")
+        say("The problems gained and lost are in gained-and-lost.jsonl there.")

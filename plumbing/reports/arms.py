@@ -38,7 +38,11 @@ class Run(NamedTuple):
         return self.last_step >= self.config["steps"]
 
 
-Arm = Sequence[Run]
+Arm = list[Run]
+
+
+def seed_count(arm: Arm) -> int:
+    return len({run.seed for run in arm})
 
 
 def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -184,6 +188,8 @@ def notes_on(runs: Sequence[Run], by_label: Mapping[str, Arm]) -> Iterator[str]:
     for label, arm in by_label.items():
         if _a_seed_repeats(arm):
             yield f"A seed repeats in {label}. Its runs are averaged, as one seed: {_paths(arm)}."
+        if seed_count(arm) == 1:
+            yield f"With one seed there is no interval for {label}. A difference may be luck."
         stored = [run.path / PROBLEMS for run in arm]
         if len({files.digest(path) for path in stored if path.exists()}) > 1:
             yield f"The runs of {label} did not all have the same problems: {_paths(arm)}."

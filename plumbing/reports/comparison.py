@@ -1,16 +1,20 @@
 """The figure and the tables of an ablation, from the runs' logs alone."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from plumbing.messages import UserError, choices, say
-from plumbing.reports import figures, intervals, tables
-from plumbing.reports.arms import Arm, Run, arms, notes_on, read_runs
+from plumbing.reports import figures, tables
+from plumbing.reports.arms import Arm, Run, arms, notes_on, read_runs, seed_count
 from plumbing.reports.folder import claim
+from plumbing.reports.intervals import Estimate, difference
 from plumbing.training import files
+
+Row = dict[str, Any]
 
 FILES = [f"comparison.{kind}" for kind in ("png", "pdf", "md", "tex", "csv")]
 LEGEND = (
@@ -18,7 +22,6 @@ LEGEND = (
     "step, and training values are means over the last tenth of the steps up to it. A difference "
     "is from the first row, with a 95% interval over seeds."
 )
-ONE_SEED = "With one seed there is no interval, and a difference may be luck. Run more seeds."
 
 
 class Metric(NamedTuple):
@@ -27,38 +30,6 @@ class Metric(NamedTuple):
     axis: str = ""
     spec: str = ".3g"
     scale: int = 1  # 100 for per cent
-
-    @property
-    def heading(self) -> str:
-        return f"{self.title} (%)" if self.scale == 100 else self.title
-
-    @property
-    def is_evaluation(self) -> bool:
-        return self.key.startswith("eval/")
-
-
-class Cell(NamedTuple):
-    """An arm's result on one metric."""
-
-    values: pd.Series  # by seed, for the seeds that measured it
-    difference: intervals.Estimate | None = None  # from the first arm
-    interval: str = ""  # its kind, or why there is none
-
-
-class Line(NamedTuple):
-    """An arm's results."""
-
-    label: str
-    runs: Arm
-    step: int  # of its values
-    compared_at: str  # the step of its differences, or each arm's if they were to end apart
-    cells: dict[Metric, Cell]
-
-    def first_columns(self) -> dict[str, Any]:
-        return {"Settings": self.label, "Seeds": _seed_count(self.runs), "Step": self.step}
-
-
-# ---- What to compare -----------------------------------------------------------------------------
 
 
 def _evaluation_metric(key: str, logged: Sequence[str]) -> Metric | None:
@@ -75,9 +46,7 @@ def _evaluation_metric(key: str, logged: Sequence[str]) -> Metric | None:
 
 
 def _metrics(runs: Sequence[Run], more: Sequence[str]) -> list[Metric]:
-    logged = []
-    for run in runs:
-        logged += [key for key in run.log if key not in logged]
+    logged = list(pd.concat(run.log for run in runs))
     found = [
         Metric("reward", "Training reward", "Mean reward", ".3f"),
         *(_evaluation_metric(key, logged) for key in logged if key.startswith("eval/")),
@@ -93,13 +62,6 @@ def _metrics(runs: Sequence[Run], more: Sequence[str]) -> list[Metric]:
     return list(by_key.values())
 
 
-# ---- The numbers ---------------------------------------------------------------------------------
-
-
-def _seed_count(arm: Arm) -> int:
-    return len({run.seed for run in arm})
-
-
 def _by_seed(arm: Arm, metric: Metric) -> pd.DataFrame:
     """A row for each step and a column for each seed, of those that measured it."""
     measured = [run for run in arm if metric.key in run.log]
@@ -110,123 +72,57 @@ def _by_seed(arm: Arm, metric: Metric) -> pd.DataFrame:
 
 def _reported_step(arm: Arm) -> int:
     """The last step that all its runs evaluated or, if only step 0 was, that all reached."""
-    evaluated = []
-    for run in arm:
-        evaluations = run.log.filter(regex="^eval/").dropna(how="all")
-        evaluated.append(set(evaluations.index))
+    evaluated = [set(run.log.filter(regex="^eval/").dropna(how="all").index) for run in arm]
     last_evaluated = max(set.intersection(*evaluated), default=0)
     return int(last_evaluated) or min(run.last_step for run in arm)
 
 
 def _final_values(arm: Arm, metric: Metric, step: int) -> pd.Series:
     table = _by_seed(arm, metric)
-    span = 1 if metric.is_evaluation else max(1, step // 10)
+    span = 1 if metric.key.startswith("eval/") else max(1, step // 10)
     return table[table.index.isin(range(step - span + 1, step + 1))].mean().dropna()
 
 
-def _line(label: str, arm: Arm, first: Arm, metrics: Sequence[Metric]) -> Line:
-    step = _reported_step(arm)
-    compared_step, first_step = step, _reported_step(first)
-    if not all(run.is_finished for run in [*arm, *first]):  # else more steps would read as a gain
-        compared_step = first_step = _reported_step([*arm, *first])
-
-    cells = {}
-    for metric in metrics:
-        values = _final_values(arm, metric, step)
-        ours = _final_values(arm, metric, compared_step)
-        theirs = _final_values(first, metric, first_step)
-        if arm is first or ours.empty or theirs.empty:
-            cells[metric] = Cell(values)
-        else:
-            cells[metric] = Cell(values, *intervals.difference(ours, theirs))
-    when = str(compared_step)
-    if compared_step != first_step:
-        when += f" against {first_step}"
-    return Line(label, arm, step, when, cells)
-
-
-# ---- The tables ----------------------------------------------------------------------------------
-
-
-def _value_text(line: Line, metric: Metric) -> str:
-    values = line.cells[metric].values
-    if values.empty:
-        return "n/a"
-    text = f"{values.mean():{metric.spec}}"
+def _row(label: str, arm: Arm, first: Arm, metric: Metric) -> tuple[Row, Row]:
+    """An arm's result: in words for a table, and for the CSV, where each number has a cell."""
+    step, seeds = _reported_step(arm), seed_count(arm)
+    values = _final_values(arm, metric, step)
+    text = f"{values.mean():{metric.spec}}" if len(values) else "n/a"
     if len(values) > 1:
         text += f" ± {values.std():{metric.spec}}"
-    if len(values) < _seed_count(line.runs):
+    if 0 < len(values) < seeds:
         text += f" ({len(values)} of the seeds)"
-    return text
+
+    our_step, their_step = step, _reported_step(first)
+    if not all(run.is_finished for run in arm + first):  # else more steps would read as a gain
+        our_step = their_step = _reported_step(arm + first)
+    when = f"{our_step}" if our_step == their_step else f"{our_step} against {their_step}"
+    ours, theirs = _final_values(arm, metric, our_step), _final_values(first, metric, their_step)
+    gain, kind, gain_text = Estimate(math.nan), "", ""
+    if arm is not first and len(ours) and len(theirs):
+        gain, kind = difference(ours, theirs)
+        gain_text = gain.shown(metric.spec, signed=True)
+        if not our_step == their_step == step == _reported_step(first):
+            gain_text += f" at step {when}"
+
+    heading = f"{metric.title} (%)" if metric.scale == 100 else metric.title
+    start = {"Settings": label, "Seeds": seeds, "Step": step}
+    numbers = {"mean": values.mean(), "sd": values.std(), "difference": gain.mean}
+    numbers |= {"low": gain.low, "high": gain.high, "interval": kind}
+    cells = {f"{heading} {name}": number for name, number in numbers.items()}
+    in_words = start | {heading: text, "Difference": gain_text}
+    return in_words, start | {"Step of the differences": when} | cells
 
 
-def _difference_text(line: Line, metric: Metric) -> str:
-    difference = line.cells[metric].difference
-    return difference.shown(metric.spec, signed=True) if difference else "n/a"
-
-
-def _overview(lines: Sequence[Line], metrics: Sequence[Metric]) -> tables.Page:
-    """A table of values and one of differences, with a column for each metric."""
-    values, differences = [], []
-    for line in lines:
-        values.append(line.first_columns() | {m.heading: _value_text(line, m) for m in metrics})
-    for line in lines[1:]:
-        kinds = dict.fromkeys(cell.interval for cell in line.cells.values() if cell.interval)
-        row = {"Settings": line.label, "Interval": "; ".join(kinds), "Step": line.compared_at}
-        differences.append(row | {m.heading: _difference_text(line, m) for m in metrics})
-    if not differences:
-        return [values]
-    return [values, f"Differences from {lines[0].label}:", differences]
-
-
-def _paper_table(lines: Sequence[Line], metric: Metric) -> tables.Table:
-    """One metric alone, so that it fits a page."""
-    rows = []
-    for line in lines:
-        row = line.first_columns() | {metric.heading: _value_text(line, metric)}
-        if line is not lines[0]:
-            row["Difference"] = _difference_text(line, metric)
-            if not line.compared_at == str(line.step) == str(lines[0].step):
-                row["Difference"] += f" at step {line.compared_at}"
-        rows.append(row)
-    return rows
-
-
-def _numbers(line: Line) -> dict[str, Any]:
-    """A row of the CSV, where every number has a cell of its own."""
-    row = line.first_columns()
-    for metric, (values, difference, interval) in line.cells.items():
-        numbers = {"mean": values.mean(), "sd": values.std()}
-        numbers |= zip(("difference", "low", "high"), difference or (None, None, None))
-        for name, number in numbers.items():
-            row[f"{metric.heading} {name}"] = "" if pd.isna(number) else number
-        row[f"{metric.heading} interval"] = interval
-    row["Step of the differences"] = line.compared_at
-    return row | {"Runs": " ".join(str(run.path) for run in line.runs)}
-
-
-# ---- The figure ----------------------------------------------------------------------------------
-
-
-def _panel(lines: Sequence[Line], metric: Metric, window: int) -> figures.Panel:
-    curves = {}
-    for line in lines:
-        seeds = _by_seed(line.runs, metric)
-        if not metric.is_evaluation:
-            seeds = seeds.rolling(window, min_periods=1).mean()[seeds.notna()]
-        shared = seeds.dropna()  # the mean would jump where a seed dropped out of it
-        count = _seed_count(line.runs)
-        label = f"{line.label} (1 seed)" if count == 1 else f"{line.label} ({count} seeds)"
-        curves[label] = figures.Curve(shared.mean(axis="columns"), seeds)
-    return figures.Panel(metric.title, metric.axis, curves, marked=metric.is_evaluation)
-
-
-def _draw(lines: Sequence[Line], metrics: Sequence[Metric], stem: Path) -> None:
-    window = max(1, max(line.step for line in lines) // 30)
-    caption = "Lines: mean over seeds. Bands: lowest to highest seed. Dotted: seeds that ran on."
-    if window > 1:
-        caption += f" Training curves: moving mean of {window} steps."
-    figures.save([_panel(lines, metric, window) for metric in metrics], stem, caption)
+def _panel(by_label: Mapping[str, Arm], metric: Metric, window: int) -> figures.Panel:
+    curves, is_evaluation = {}, metric.key.startswith("eval/")
+    for label, arm in by_label.items():
+        seeds = _by_seed(arm, metric).dropna()  # the mean would jump where a seed dropped out
+        if not is_evaluation:
+            seeds = seeds.rolling(window, min_periods=1).mean()
+        count = "1 seed" if seed_count(arm) == 1 else f"{seed_count(arm)} seeds"
+        curves[f"{label} ({count})"] = seeds.assign(mean=seeds.mean(axis="columns"))
+    return figures.Panel(metric.title, metric.axis, curves, marked=is_evaluation)
 
 
 def compare(
@@ -241,19 +137,28 @@ def compare(
         by_label = dict(zip(labels, by_label.values()))
     notes += notes_on(runs, by_label)
     metrics = _metrics(runs, more_metrics)
-    first = next(iter(by_label.values()))
-    lines = [_line(label, arm, first, metrics) for label, arm in by_label.items()]
 
-    legend = [LEGEND]
-    if any(_seed_count(arm) == 1 for arm in by_label.values()):
-        legend.append(ONE_SEED)
-    page = [*_overview(lines, metrics), *legend, *notes]
-    paper: tables.Page = [*(_paper_table(lines, metric) for metric in metrics), *legend]
-    numbers = [_numbers(line) for line in lines]
+    first = next(iter(by_label.values()))
+    page: tables.Page = []
+    sheet: dict[str, Row] = {label: {} for label in by_label}
+    for metric in metrics:  # a table each, so that it fits a paper's page
+        table = []
+        for label, arm in by_label.items():
+            in_words, numbers = _row(label, arm, first, metric)
+            table.append(in_words)
+            sheet[label] |= numbers
+        page.append(table)
+    page += [LEGEND, *notes]
+
+    window = max(1, max(map(_reported_step, by_label.values())) // 30)
+    caption = "Lines: mean over seeds. Bands: lowest to highest seed."
+    if window > 1:
+        caption += f" Training curves: moving mean of {window} steps."
+    panels = [_panel(by_label, metric, window) for metric in metrics]
     protocol = {"choice of runs": {str(run.path.resolve()): run.settings for run in runs}}
     with claim(out, Path("evals", "comparison"), protocol, FILES) as folder:
         files.write(folder / "comparison.md", tables.markdown(page).encode())
-        files.write(folder / "comparison.tex", tables.latex(paper).encode())
-        files.write(folder / "comparison.csv", tables.spreadsheet(numbers).encode())
-        _draw(lines, metrics, folder / "comparison")
+        files.write(folder / "comparison.tex", tables.latex(page).encode())
+        files.write(folder / "comparison.csv", tables.spreadsheet([*sheet.values()]).encode())
+        figures.save(panels, folder / "comparison", caption)
     say(f"{tables.plain(page)}\nThe figure and the tables are in {folder}.")

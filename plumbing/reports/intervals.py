@@ -1,7 +1,8 @@
 """Means with 95% intervals: over problems for a score, and over seeds for a difference of arms."""
 
 import math
-from typing import NamedTuple
+import warnings
+from dataclasses import dataclass
 
 import pandas as pd
 from scipy import stats
@@ -9,7 +10,8 @@ from scipy import stats
 QUANTILE = 0.975  # leaves 2.5% on each side
 
 
-class Estimate(NamedTuple):
+@dataclass(frozen=True)
+class Estimate:
     mean: float
     low: float | None = None  # None where the data cannot give an interval
     high: float | None = None
@@ -28,11 +30,6 @@ def _varies(values: pd.Series) -> bool:
     return not math.isclose(values.min(), values.max(), abs_tol=1e-12)
 
 
-def _student(centre: float, standard_error: float, degrees_of_freedom: float) -> Estimate:
-    margin = stats.t.ppf(QUANTILE, degrees_of_freedom) * standard_error
-    return Estimate(centre, centre - margin, centre + margin)
-
-
 def share(values: pd.Series) -> Estimate:
     """The mean of values from 0 to 1. Adding about two 0s and two 1s, as Agresti and Coull do,
     keeps the interval from collapsing at 0%, at 100% or on a few problems."""
@@ -45,7 +42,7 @@ def share(values: pd.Series) -> Estimate:
     return Estimate(values.mean(), max(0, centre - margin), min(1, centre + margin))
 
 
-def mean(sums: pd.Series, counts: pd.Series) -> Estimate | None:
+def mean(sums: pd.Series, counts: pd.Series, least: float = -math.inf) -> Estimate | None:
     """The mean over episodes, from each problem's sum and count, with Student's interval."""
     sums, counts = sums[counts > 0], counts[counts > 0]
     if sums.empty:
@@ -54,7 +51,8 @@ def mean(sums: pd.Series, counts: pd.Series) -> Estimate | None:
     if not _varies(sums / counts):
         return Estimate(centre)
     residuals = sums - centre * counts
-    return _student(centre, residuals.sem() / counts.mean(), len(sums) - 1)
+    margin = stats.t.ppf(QUANTILE, len(sums) - 1) * residuals.sem() / counts.mean()
+    return Estimate(centre, max(least, centre - margin), centre + margin)
 
 
 def difference(arm: pd.Series, first: pd.Series) -> tuple[Estimate, str]:
@@ -65,12 +63,11 @@ def difference(arm: pd.Series, first: pd.Series) -> tuple[Estimate, str]:
 
     if set(arm.index) == set(first.index):
         # Runs of one seed draw the same problems in the same order. Pairing cancels that luck.
-        gains = arm - first
-        if _varies(gains):
-            return _student(centre, gains.sem(), len(gains) - 1), "paired"
+        if _varies(arm - first):
+            paired = stats.ttest_rel(arm, first[arm.index])
+            return Estimate(centre, *paired.confidence_interval()), "paired"
     elif _varies(arm) or _varies(first):
-        # Welch's interval, which lets one arm be noisier than the other.
-        a, b = arm.sem() ** 2, first.sem() ** 2
-        degrees_of_freedom = (a + b) ** 2 / (a**2 / (len(arm) - 1) + b**2 / (len(first) - 1))
-        return _student(centre, math.sqrt(a + b), degrees_of_freedom), "unpaired"
+        with warnings.catch_warnings(action="ignore"):  # of rounding, where one arm's seeds agree
+            welch = stats.ttest_ind(arm, first, equal_var=False)  # one arm may be the noisier
+        return Estimate(centre, *welch.confidence_interval()), "unpaired"
     return Estimate(centre), "none where all seeds agree"

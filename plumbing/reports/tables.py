@@ -1,17 +1,16 @@
 """Write tables for a terminal, Markdown, LaTeX and a spreadsheet. In each, text stays text."""
 
-import csv
-import io
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import pandas as pd
 from tabulate import LATEX_ESCAPE_RULES, tabulate
 
 from plumbing.messages import printable
 
 Table = Sequence[Mapping[str, Any]]  # rows, each by heading. A row may lack a cell
-Page = Sequence[str | Table]  # tables, and paragraphs that start with a word of ours
+Page = list[str | Table]  # tables, and paragraphs that start with a word of ours
 
 MARKDOWN = re.compile(
     r"""
@@ -46,15 +45,8 @@ def _in_spreadsheet(cell: object) -> str:
     return re.sub(r"^(?=\s*[-=+@])", "'", printable(str(cell)))
 
 
-def _grid(table: Table, write: Callable[[object], str]) -> list[list[str]]:
-    """The headings, then the rows."""
-    headings: dict[str, None] = {}
-    for row in table:
-        headings |= dict.fromkeys(row)
-    grid = [[write(heading) for heading in headings]]
-    for row in table:
-        grid.append([write(row.get(heading, "")) for heading in headings])
-    return grid
+def _frame(table: Table, write: Callable[[object], str]) -> pd.DataFrame:
+    return pd.DataFrame(table, dtype=object).fillna("").map(write).rename(columns=write)
 
 
 def _page(page: Page, write: Callable[[object], str], **style: Any) -> str:
@@ -63,7 +55,8 @@ def _page(page: Page, write: Callable[[object], str], **style: Any) -> str:
         if isinstance(block, str):
             blocks.append(write(block))
         else:
-            blocks.append(tabulate(_grid(block, write), "firstrow", disable_numparse=True, **style))
+            cells = _frame(block, write)
+            blocks.append(tabulate(cells, "keys", showindex=False, disable_numparse=True, **style))
     return "\n\n".join(blocks) + "\n"
 
 
@@ -82,7 +75,4 @@ def latex(page: Page) -> str:
 
 
 def spreadsheet(table: Table) -> str:
-    """As CSV."""
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(_grid(table, _in_spreadsheet))
-    return text.getvalue()
+    return _frame(table, _in_spreadsheet).to_csv(index=False, lineterminator="\n")
