@@ -14,6 +14,7 @@ problems with a way to sample them. Each problem's result is a *row*. Rows are m
 docs/evaluation.md is the manual, and plumbing/evaluation/options.py has the flags.
 """
 
+import inspect
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -120,9 +121,10 @@ def score(options: Options, what: Subject) -> None:
         say(note)
     models.model_folder(cfg.model, process.dtype_name(cfg.dtype, process.has_gpu()))  # may download
 
-    code = source.of_training(subject.file_of(what.trainer), task.path, Path(options.run))
+    trainer = Path(inspect.getfile(what.trainer)).resolve()
+    code = source.of_training(trainer, task.path, Path(options.run))
     code = source.add(code, [Path(__file__)])
-    inputs = protocol.describe(cfg, what.chat.tokenizer.chat_template, code, candidates, exams)
+    inputs = protocol.describe(what, code, exams)
     default = results.default_folder(options, task.path, cfg.model)
     names = [results.file_name(*pair) for pair in product(candidates, exams)]
     with claim(options.out, default, inputs, [*results.REPORTS, *names]) as folder:

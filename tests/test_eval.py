@@ -323,6 +323,36 @@ def test_a_datasets_text_stays_text_in_the_summary(engine, sums, tmp_path):
     assert "&lt;b>=&lt;img src=x>" in (tmp_path / "out/summary.md").read_text()
 
 
+def test_nothing_private_reaches_a_summary(engine, tiny, tmp_path, capsys):
+    model = shutil.copytree(tiny, tmp_path / "SECRET/model")
+    task = shutil.copy(ROOT / "math_task.py", tmp_path / "SECRET/SECRET_task.py")
+    data = write_rows(tmp_path / "SECRET/sums.jsonl", SUMS)
+    sets = [f"{name}={data}" for name in ("math500", "gsm8k", "aime24", "aime25", "aime26")]
+    flags = ["--table", "math", "--task", task, "--model", model, "--data", *sets, "--out", "out"]
+    main(*flags, "--stop", "SECRET", "--task-args", "key=SECRET")
+    for name in ("summary.md", "protocol.json"):
+        assert "SECRET" not in (tmp_path / "out" / name).read_text()
+    assert "SECRET" not in (tmp_path / "out/summary.json").read_text().replace(str(model), "")
+    other = ["--stop", "SECRET", "--task-args", "key=another"]
+    assert "its task_args differs" in refusal(capsys, *flags, *other)
+
+
+def test_an_episode_without_a_whole_correct_is_unsolved(engine, sums, tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "EPISODES_PER_ROUND", 1)
+    by_level = {2: {"correct": 1}, 3: {"correct": 0.5}}
+    engine.parts = lambda problem, _: {"format": 1} | by_level.get(problem["level"], {})
+    main(*sums, "--out", "out")
+    assert read_summary(tmp_path / "out")["results"][0]["accuracy"]["mean"] == 1 / 6
+    assert [row["pass_rate"] for row in read_rows(tmp_path / "out/sums.jsonl")] == [
+        0,
+        1,
+        0,
+        0,
+        0,
+        0,
+    ]
+
+
 # ---- With vLLM ----
 
 
@@ -452,7 +482,9 @@ def test_a_run_is_scored_by_the_users_code_unless_they_name_the_saved_copy(tiny,
     job = launch("eval", *flags, cwd=elsewhere)
     assert job.status == 0, job.output
     assert rewards_and_tokens(elsewhere / "a run/evals/own") == {(100, 2)}
-    assert "This uses your rules/worth.py, not as the run saved it" in job.output
+    assert "Edited: rules/worth.py. To use the saved code" in job.output
+    shared = (elsewhere / "a run/evals/own/summary.md").read_text()
+    assert "not as the run saved it" in shared and not re.search("worth|moved|--run", shared)
 
     for name in ("my_grpo.py", "own.py", "topics.jsonl"):
         (tmp_path / name).unlink()

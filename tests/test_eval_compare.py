@@ -1,8 +1,12 @@
 import csv
 import json
+from pathlib import Path
+from typing import get_args, get_type_hints
 
 import pytest
 
+from nano_grpo import Config
+from plumbing.data.packing import pack
 from plumbing.messages import UserError
 from plumbing.reports import figures
 from plumbing.reports.arms import arms, notes_on, read_runs
@@ -186,7 +190,10 @@ def test_seeds_are_averaged_only_where_all_have_reached(tmp_path, drawn, capsys)
     row = read_table(tmp_path / "out")["all runs"]
     assert (row["Step"], row["Held-out accuracy (%) mean"]) == ("2", "30")
     said = capsys.readouterr().out
-    assert "b stopped at step 2 of 4" in said and "c: it has not finished a step" in said
+    assert (
+        "Seed 1 of all runs stopped at step 2 of 4" in said
+        and "c: it has not finished a step" in said
+    )
 
 
 def test_a_forks_setting_labels_its_arm(tmp_path):
@@ -194,14 +201,131 @@ def test_a_forks_setting_labels_its_arm(tmp_path):
     assert list(arms(runs)) == ["bonus=(unset)", "bonus=0.1"]
 
 
-def test_an_edit_is_noted_and_makes_an_arm_when_seeds_repeat(tmp_path):
-    first, edited = make_run(tmp_path / "a"), make_run(tmp_path / "b", 1, source="loss = 2")
-    runs, _ = read_runs([first, edited])
-    assert list(arms(runs)) == ["all runs"]
-    assert "source differs, in nano_grpo.py" in next(notes_on(runs, arms(runs)))
+def save_code(run, name, text):
+    path = Path(run, "source", name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
 
-    runs, _ = read_runs([first, edited, make_run(tmp_path / "c", 0, source="loss = 2")])
-    assert {label: len(arm) for label, arm in arms(runs).items()} == {"source 1": 1, "source 2": 2}
+
+def seeds_by_arm(paths):
+    runs, _ = read_runs(paths)
+    return {label: [run.seed for run in arm] for label, arm in arms(runs).items()}
+
+
+def shared_text(folder):
+    return [(folder / f"comparison.{kind}").read_text() for kind in ("md", "tex")]
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("nano_grpo.py", True),
+        ("rules/reward.py", True),
+        ("plumbing/graders/maths/units.toml", True),
+        ("plumbing/reports/figures.py", False),
+        ("eval.py", False),
+    ],
+)
+def test_runs_that_other_code_trained_are_another_arm(tmp_path, name, counts):
+    runs = make_arm(tmp_path, [0.5] * 3)
+    for run, text in zip(runs, "aab"):
+        save_code(run, name, text)
+    expected = {"code=#1": [0, 1], "code=#2": [2]} if counts else {"all runs": [0, 1, 2]}
+    assert seeds_by_arm(runs) == expected
+
+
+def test_a_file_that_a_run_did_not_save_is_no_edit(tmp_path):
+    runs = make_arm(tmp_path, [0.5] * 2)
+    save_code(runs[0], "plumbing/tasks.py", "a")
+    assert seeds_by_arm(runs) == {"all runs": [0, 1]}
+
+
+def test_code_edited_before_a_resume_is_another_arm(tmp_path, drawn):
+    change = {"step": 2, "name": "code", "old": "0123abcd", "new": "4567cdef"}
+    runs = [make_run(tmp_path / str(n), n, changes=[change] * (n in (1, 2))) for n in range(6)]
+    save_code(runs[3], "until-step-000002/nano_grpo.py", "loss = 0")  # as an earlier release has it
+    save_code(runs[4], "until-step-000000/nano_grpo.py", "loss = 0")  # which trained nothing
+    save_code(runs[5], "until-step-000002/eval.py", "")
+    assert seeds_by_arm(runs) == {"code=#1": [0, 4, 5], "code=#2": [1, 2], "code=#3": [3]}
+    compare(runs, str(tmp_path / "out"))
+    for text in shared_text(tmp_path / "out"):
+        assert text.count("resumed after step 2 with edited code") == 3 and "0123" not in text
+
+
+def store_problems(run, held_out, train=(0,)):
+    sets = {"holdout": [{"n": n} for n in held_out], "sums": [{"n": -1}]}
+    Path(run, "problems.jsonl.gz").write_bytes(pack([{"n": n} for n in train], sets, {}))
+
+
+@pytest.mark.parametrize(
+    ("held_out", "note"),
+    [([2, 1], None), ([1, 3], "different problems in holdout"), (None, "stored no problems")],
+)
+def test_other_held_out_problems_are_noted(tmp_path, drawn, held_out, note):
+    runs = [make_run(tmp_path / "a", lr=1), make_run(tmp_path / "b", lr=2)]
+    store_problems(runs[0], [1, 2])
+    if held_out:
+        store_problems(runs[1], held_out, train=[7, 8])
+    compare(runs, str(tmp_path / "out"))
+    for text in shared_text(tmp_path / "out"):
+        assert note in text if note else "problems" not in text
+        assert "problems in sums" not in text
+
+
+def test_every_note_is_in_the_markdown_and_the_latex(tmp_path, drawn, capsys):
+    runs = [make_run(tmp_path / "a"), make_run(tmp_path / "b", done=3)]
+    runs += [make_run(tmp_path / "c", task="code"), make_run(tmp_path / "d", done=0)]
+    compare(runs, str(tmp_path / "out"))
+    for text in [capsys.readouterr().out, *shared_text(tmp_path / "out")]:
+        for note in ("left out", "may not compare", "stopped at step 3", "repeats", "be luck"):
+            assert note in text
+
+
+PRIVATE = {
+    "task_args": lambda n: [f"key=SECRET{n}"],
+    "task": lambda n: f"/home/SECRET{n}.py",
+    "data": lambda n: f"SECRET{n}.jsonl",
+    "eval_data": lambda n: [f"more=/SECRET{n}/more.jsonl"],
+    "model": lambda n: f"SECRET{n}/model",
+    "stop": lambda n: [f"SECRET{n}"],
+    "a_forks_url": lambda n: f"https://SECRET{n}",
+}
+
+
+@pytest.mark.parametrize("name", PRIVATE)
+@pytest.mark.parametrize("labels", [[], ["a", "b", "c"]])
+def test_nothing_private_reaches_a_comparisons_folder(tmp_path, drawn, capsys, name, labels):
+    value = PRIVATE[name]
+    changes = [{"step": 2, "name": name, "old": value(1), "new": value(3)}]
+    runs = [
+        make_run(tmp_path / "SECRET-a", done=3, **{name: value(1)}),
+        make_run(tmp_path / "SECRET-b", source="edited", **{name: value(2)}),
+        make_run(tmp_path / "SECRET-c", changes=changes, **{name: value(3)}),
+        make_run(tmp_path / "SECRET-d", done=0),
+    ]
+    compare(runs, str(tmp_path / "out"), labels=labels)
+    written = [path.read_text() for path in (tmp_path / "out").iterdir()]
+    assert len(written) >= 4 and "SECRET" not in f"{written} {drawn}"
+    assert f"{name}=#1 until step 2 then #3, code=#1: {runs[2]}" in capsys.readouterr().out
+
+
+def test_choices_and_our_own_names_are_not_private(tmp_path):
+    types = get_type_hints(Config)
+    choices = {name: get_args(kind) for name, kind in types.items() if "Literal" in str(kind)}
+    choices |= {"task_args": [[], ["examples=true"]], "curriculum": ["", "measure"]}
+    runs = []
+    for end in (0, -1):
+        runs.append(make_run(tmp_path / str(end), **{k: v[end] for k, v in choices.items()}))
+    for label in seeds_by_arm(runs):
+        assert label.count("=") >= len(choices) > 5 and "#" not in label
+
+
+def test_other_weights_in_one_folder_are_another_arm(tmp_path):
+    runs = []
+    for seed, digest in enumerate("aab"):
+        version = {"path": "a/b", "digest": digest * 64}
+        runs.append(make_run(tmp_path / str(seed), seed, models={"a/b": version}))
+    assert seeds_by_arm(runs) == {"model=#1": [0, 1], "model=#2": [2]}
 
 
 def test_another_comparison_is_never_overwritten(tmp_path, drawn, monkeypatch):
@@ -233,7 +357,7 @@ def test_more_metrics_get_a_panel_and_a_column_and_an_unknown_one_is_named(tmp_p
 
 def test_runs_of_different_tasks_are_noted(tmp_path):
     runs, _ = read_runs([make_run(tmp_path / task, task=task) for task in ("math", "code")])
-    assert next(notes_on(runs, arms(runs))).endswith("may not compare: math, code.")
+    assert next(notes_on(runs, arms(runs))).endswith("rewards may not compare.")
 
 
 def test_the_csv_holds_no_formula_and_keeps_negative_numbers(tmp_path, drawn, monkeypatch):
@@ -255,8 +379,11 @@ def test_a_setting_changed_on_resume_keeps_both_values(tmp_path, drawn, capsys):
     seeds = {label: row["Seeds"] for label, row in read_table(tmp_path / "out").items()}
     assert seeds == {"lr=0.5": "2", "lr=0.1 until step 2 then 0.5": "1"}
     said = capsys.readouterr().out
-    assert "c resumed after step 2 with lr changed from 0.1 to 0.5" in said
-    assert "b resumed after step 2 with steps changed from 2 to 4" in said
+    assert (
+        "Seed 2 of lr=0.1 until step 2 then 0.5 resumed after step 2 with lr changed from 0.1 to 0.5"
+        in said
+    )
+    assert "Seed 1 of lr=0.5 resumed after step 2 with steps changed from 2 to 4" in said
 
 
 def test_a_newer_field_at_its_default_does_not_split_an_arm(tmp_path):

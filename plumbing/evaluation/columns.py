@@ -3,16 +3,18 @@
 import operator
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import pandas as pd
 
 from plumbing.data import check_column
 from plumbing.messages import UserError
-from plumbing.reports.cells import as_number, as_text
+from plumbing.reports.tables import as_text
 from plumbing.training.protocols import Problem
 
 CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(<=|>=|!=|==|=|<|>)\s*(.*?)\s*", re.DOTALL)
 ORDERS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+as_number = partial(pd.to_numeric, errors="coerce")  # NaN for what is no number
 
 
 def _column(problems: Sequence[Problem], name: str) -> pd.Series:
@@ -36,10 +38,8 @@ def _meets(problems: Sequence[Problem], condition: str) -> pd.Series:
 
 def where(problems: Sequence[Problem], conditions: Sequence[str]) -> list[int]:
     """The positions of the problems that meet every condition."""
-    kept = pd.Series(True, range(len(problems)))
-    for condition in conditions:
-        kept &= _meets(problems, condition)
-    return list(kept.index[kept])
+    met = pd.DataFrame({each: _meets(problems, each) for each in conditions}, range(len(problems)))
+    return list(met.index[met.all(axis="columns")])
 
 
 def groups(

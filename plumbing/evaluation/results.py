@@ -13,8 +13,8 @@ from plumbing.evaluation.exams import Exam
 from plumbing.evaluation.options import Options
 from plumbing.evaluation.scores import Scores, tally
 from plumbing.messages import UserError
-from plumbing.reports.cells import as_text
-from plumbing.training import files
+from plumbing.reports.tables import as_text
+from plumbing.training import files, logs
 from plumbing.training.accuracy import Parts, accuracy_part, is_solved
 from plumbing.training.protocols import Episode, Problem
 
@@ -63,13 +63,11 @@ def rounds_left(path: Path, exam: Exam) -> list[range]:
 
 
 def row(problem: Problem, group: Sequence[Episode], layout: str | None) -> Row:
-    """A group is empty if its prompt was too long to sample. `judge` fills in the blanks."""
+    """A group is empty if its prompt was too long to sample. `judge` adds what was solved."""
     return {
         "key": problem_key(problem, layout),  # --curriculum reads this, and the pass rate
-        "pass_rate": None,
         "problem": small(problem),
         "too_long": not group,
-        "solved": None,
         "rewards": [episode.reward for episode in group],
         "parts": [episode.parts for episode in group],
         "reply_tokens": [sum(episode.lengths) for episode in group],
@@ -80,8 +78,7 @@ def row(problem: Problem, group: Sequence[Episode], layout: str | None) -> Row:
 
 def append(path: Path, rows: Sequence[Row]) -> None:
     path.parent.mkdir(exist_ok=True)
-    with path.open("a") as file:
-        file.writelines(map(json_line, rows))
+    logs.append(path, rows)
     files.flush(path)
 
 

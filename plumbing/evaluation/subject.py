@@ -1,5 +1,6 @@
 """What the flags ask to have scored, and with which code: a model, or a run as it was trained."""
 
+import inspect
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from plumbing.evaluation import candidates
 from plumbing.evaluation.candidates import Candidate
 from plumbing.evaluation.options import SHARED, Options
 from plumbing.evaluation.published import TABLES
-from plumbing.messages import UserError
+from plumbing.messages import UserError, say
 from plumbing.preflight import model_types, settings
 from plumbing.storage.stored import StoredRun
 from plumbing.training import models
@@ -33,11 +34,6 @@ class Subject:
     candidates: list[Candidate]
     data: Data | None  # a run's problems, or a recipe's if no other source was named
     notes: list[str] = field(default_factory=list)  # for summary.md, so with nothing private
-
-
-def file_of(module: ModuleType) -> Path:
-    assert module.__file__
-    return Path(module.__file__).resolve()
 
 
 def _task(name: str, cfg: Any) -> Task:
@@ -143,7 +139,8 @@ def of_run(options: Options, stock: ModuleType, argv: Sequence[str]) -> Subject:
         raise UserError("This run's problems came from Python. Name the table's source as --data.")
     trainer_file = run.file(run.config["trainer"], command)
     task_file = run.file(run.config["task"], command)
-    trainer = stock if trainer_file == file_of(stock) else _import_trainer(trainer_file, command)
+    is_stock = trainer_file == Path(inspect.getfile(stock)).resolve()
+    trainer = stock if is_stock else _import_trainer(trainer_file, command)
 
     start_model = _pin_start_model(run, options.model)
     base = settings.from_values(trainer.Config, run.config | {"model": start_model})
@@ -158,8 +155,6 @@ def of_run(options: Options, stock: ModuleType, argv: Sequence[str]) -> Subject:
     notes = []
     edited = run.differences(trainer_file, task_file)
     if edited:
-        notes.append(
-            f"This uses your {', '.join(edited)}, not as the run saved it. "
-            f"To use the saved code, if you trust it: {command}"
-        )
+        say(f"Edited: {', '.join(edited)}. To use the saved code, if you trust it: {command}")
+        notes.append("This uses your code, not as the run saved it.")
     return Subject(trainer, cfg, task, trainer.Chat(tokenizer, cfg.thinking), found, data, notes)

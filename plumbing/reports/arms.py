@@ -1,41 +1,67 @@
-"""Read runs, and sort them into the *arms* of an ablation: runs that differ only by seed."""
+"""Read runs, and sort them into the *arms* of an ablation: runs that differ only by seed.
 
+Labels and notes end up in papers, so only the terminal is told of paths and files.
+"""
+
+import gzip
+import json
 import math
-from collections import defaultdict
+import zlib
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
-from plumbing.messages import UserError, shorten
+from plumbing.messages import UserError, say, shorten
 from plumbing.preflight.effects import Effect, effect_of
-from plumbing.reports.cells import as_number, as_text
+from plumbing.reports.public import is_public
+from plumbing.reports.tables import as_text
 from plumbing.storage.stored import NOT_SETTINGS, read_config, read_log
 from plumbing.training import files
 from plumbing.training.format import METRICS, PROBLEMS
 
 NOT_TRAINING_CODE = ("until-step-", "eval.py", "plumbing/evaluation/", "plumbing/reports/")
+NOT_FREE_TEXT = ("average", "tied", "loss", "dtype", "trainer")  # choices, and a script's bare name
+UNSET = "(unset)"
 
 
-class Run(NamedTuple):
-    path: Path
-    config: dict[str, Any]
-    settings: dict[str, Any]  # those that decide what it learns
-    log: pd.DataFrame  # by step, with NaN for what was not measured
-    source: dict[str, bytes]  # the saved code that trained it
+def _code(folder: Path) -> dict[str, str]:
+    """A digest of each file that takes part in training."""
+    found = {}
+    for file in sorted([*folder.rglob("*.py"), *folder.glob("plumbing/**/*.toml")]):
+        name = file.relative_to(folder).as_posix()
+        if not name.startswith(NOT_TRAINING_CODE):
+            found[name] = files.digest(file)
+    return found
 
-    @property
-    def seed(self) -> int:
-        return self.config["seed"]
 
-    @property
-    def last_step(self) -> int:
-        return int(self.log.index[-1])
+def _edits(path: Path, changes: Sequence[Mapping[str, Any]]) -> dict[int, Any]:
+    """The code that each resume replaced, by step. Earlier releases left it out of `changes`."""
+    found = {change["step"]: change["old"] for change in changes if change["name"] == "code"}
+    for folder in path.glob("source/until-step-??????"):
+        found.setdefault(int(folder.name.removeprefix("until-step-")), _code(folder))
+    return {step: code for step, code in found.items() if step and code}
 
-    @property
-    def is_finished(self) -> bool:
-        return self.last_step >= self.config["steps"]
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        if not (path / METRICS).exists():
+            raise UserError("it is not a run's folder.")
+        config, rows = read_config(path), read_log(path)
+        if not any(row.get("step") for row in rows):
+            raise UserError("it has not finished a step.")
+        log = pd.DataFrame(rows).apply(pd.to_numeric, errors="coerce").groupby("step").last()
+        self.log = log[log.abs() < math.inf].dropna(axis="columns", how="all").astype(float)
+        self.last_step = int(log.index[-1])
+        self.is_finished = self.last_step >= config["steps"]
+
+        self.path, self.config, self.seed = path, config, config["seed"]
+        self.changes = config.get("changes", [])
+        self.model_version = config["models"].get(config["model"], {})
+        self.code, self.edits = _code(path / "source"), _edits(path, self.changes)
 
 
 Arm = list[Run]
@@ -45,151 +71,133 @@ def seed_count(arm: Arm) -> int:
     return len({run.seed for run in arm})
 
 
-def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {}
-    for name, value in config.items():
-        if name not in ("seed", *NOT_SETTINGS) and effect_of(name) > Effect.LOG:
-            settings[name] = value
-    settings["trainer"] = config["trainer"]
-    for change in reversed(config.get("changes", [])):
-        name = change["name"]
-        if name in settings and name != "steps":
-            old, new = as_text(change["old"]), as_text(settings[name])
-            settings[name] = f"{old} until step {change['step']} then {new}"
-    return settings
-
-
-def _source(folder: Path) -> dict[str, bytes]:
-    found = {}
-    for file in sorted(folder.rglob("*.py")):
-        name = file.relative_to(folder).as_posix()
-        if not name.startswith(NOT_TRAINING_CODE):
-            found[name] = file.read_bytes()
-    return found
-
-
-def _read_run(path: Path) -> Run:
-    if not (path / METRICS).exists():
-        raise UserError("it is not a run's folder.")
-    config, rows = read_config(path), read_log(path)
-    if not any(row.get("step") for row in rows):
-        raise UserError("it has not finished a step.")
-    log = pd.DataFrame(rows).apply(as_number).groupby("step").last().astype(float)
-    log = log[log.abs() < math.inf].dropna(axis="columns", how="all")
-    return Run(path, config, _settings(config), log, _source(path / "source"))
-
-
 def read_runs(paths: Sequence[str]) -> tuple[list[Run], list[str]]:
-    """The runs among these paths, and a note on each other path."""
-    runs, notes = {}, []
+    """The runs among these paths, and a note if any run had to be left out."""
+    runs, left_out = {}, 0
     for path in map(Path, paths):
         if not path.exists():
             raise UserError(f"{path} does not exist. Give --compare the folders of some runs.")
         try:
-            runs[path.resolve()] = _read_run(path)
+            runs[path.resolve()] = Run(path)
         except UserError as error:
-            notes.append(f"Skipped {path}: {error}")
+            say(f"Skipped {path}: {error}")
+            left_out += (path / METRICS).exists()
     if not runs:
-        raise UserError(" ".join(["There is no run to compare.", *notes]))
+        raise UserError("There is no run to compare.")
+    notes = [f"Runs left out, as damaged or with no step: {left_out}."] if left_out else []
     return list(runs.values()), notes
 
 
-def _model_version(run: Run) -> str:
-    version = run.config["models"].get(run.config["model"], {})
-    return version.get("commit") or version.get("digest") or ""
+def _differing(digests: Sequence[Mapping[str, str]]) -> list[str]:
+    """The names that have several digests. To lack one, as old runs lack plumbing/, is no edit."""
+    table = pd.DataFrame(digests)
+    return [name for name in table if table[name].nunique() > 1]
 
 
-def _model_name(run: Run, runs: Sequence[Run]) -> str:
-    """With its version, if that name meant other weights in another run."""
-    name = run.config["model"]
-    versions = {_model_version(other) for other in runs if other.config["model"] == name}
-    if len(versions - {""}) > 1:
-        return f"{name}@{_model_version(run)[:8] or 'unknown'}"
-    return name
+def settings(run: Run, edited: Sequence[str] = ()) -> dict[str, Any]:
+    """All that decides what it learns, but the seed. Of its files, those in `edited` count."""
+    found = {}
+    for name, value in run.config.items():
+        if name not in ("seed", *NOT_SETTINGS) and effect_of(name) > Effect.LOG:
+            found[name] = value
+    version = run.model_version.get("commit") or run.model_version.get("digest")
+    if version:
+        found["model"] += f"@{version[:8]}"
+    code = {"files": [run.code.get(name) for name in edited], "edits": run.edits}
+    return found | {"trainer": run.config["trainer"], "code": code}
 
 
-def _differences(runs: Sequence[Run]) -> list[str]:
-    """For each run, its value of every setting on which the runs disagree."""
-    settings = [run.settings | {"model": _model_name(run, runs)} for run in runs]
-    names: dict[str, None] = {}
-    defaults: dict[str, Any] = {}
-    for run in runs:
-        names |= dict.fromkeys(run.settings)
-        defaults |= run.config.get("defaults", {})
-
-    found: list[list[str]] = [[] for _ in runs]
-    for name in names:
-        # A run from before a field was added behaved as its default does.
-        values = [each.get(name, defaults.get(name, "(unset)")) for each in settings]
-        if all(value == values[0] for value in values):
-            continue
-        for pairs, value in zip(found, values):
-            spelling = values[values.index(value)]  # 0 and 0.0 are one value
-            pairs.append(f"{name}={as_text(spelling)}")
-    return [", ".join(pairs) for pairs in found]
+def _is_shareable(name: str, value: Any) -> bool:
+    """The model card's rule, for a setting that comes without its Config's types."""
+    return name in NOT_FREE_TEXT or value in ("", UNSET) or is_public(name, value)
 
 
-def _versions(runs: Sequence[Run]) -> list[dict[str, bytes]]:
-    """Each version of the code, once."""
-    found = []
-    for run in runs:
-        if run.source not in found:
-            found.append(run.source)
-    return found
+def _spellings(name: str, runs: Sequence[Run], values: Sequence[Any]) -> list[str]:
+    """Each run's value of a setting, after any from before a resume. A private one is numbered."""
+    seen: list[Any] = []
+
+    def spelled(value: Any, run: Run) -> str:
+        if value not in seen:  # 0 and 0.0 are one value
+            seen.append(value)
+        is_on_the_hub = name == "model" and run.model_version.get("commit")
+        if is_on_the_hub or _is_shareable(name, value):
+            return as_text(seen[seen.index(value)])
+        return f"#{seen.index(value) + 1}"
+
+    texts = []
+    for run, value in zip(runs, values):
+        earlier = ""
+        for change in run.changes:
+            if change["name"] == name and name not in ("steps", "code"):
+                earlier += f"{spelled(change['old'], run)} until step {change['step']} then "
+        texts.append(earlier + spelled(value, run))
+    return texts
 
 
-def _a_seed_repeats(runs: Sequence[Run]) -> bool:
-    return len({run.seed for run in runs}) < len(runs)
-
-
-def arms(runs: Sequence[Run]) -> dict[str, list[Run]]:
+def arms(runs: Sequence[Run]) -> dict[str, Arm]:
     """By the settings in which each differs from the rest, in the order of their first runs."""
-    labels, versions = _differences(runs), _versions(runs)
+    edited = _differing([run.code for run in runs])
+    if edited:
+        say(f"The runs' code differs in {shorten(', '.join(edited), 200)}.")
+    every = [settings(run, edited) for run in runs]
+    defaults = ChainMap(*(run.config.get("defaults", {}) for run in runs))
+    differences = []
+    for name in dict.fromkeys(chain(*every)):
+        # A run from before a field was added behaved as its default does.
+        values = [each.get(name, defaults.get(name, UNSET)) for each in every]
+        texts = _spellings(name, runs, values)
+        if len(set(texts)) > 1:
+            differences.append([f"{name}={text}" for text in texts])
+
     found = defaultdict(list)
-    for run, label in zip(runs, labels):
-        alike = [other for other, its_label in zip(runs, labels) if its_label == label]
-        # The same seed twice is no replication. If the code differs, that edit is the ablation.
-        if _a_seed_repeats(alike) and len(_versions(alike)) > 1:
-            version = f"source {versions.index(run.source) + 1}"
-            label = f"{label}, {version}" if label else version
-        found[label or "all runs"].append(run)
+    for run, *pairs in zip(runs, *differences):
+        found[", ".join(pairs) or "all runs"].append(run)
+    for label, arm in found.items():
+        say(f"{label}: {' '.join(str(run.path) for run in arm)}")
     return dict(found)
 
 
-def _paths(runs: Sequence[Run]) -> str:
-    return ", ".join(str(run.path) for run in runs)
+def _eval_sets(run: Run) -> dict[str, str]:
+    """A digest of each, from its stored lines: to make the rows again may take the user's code."""
+    sets = defaultdict(list)
+    try:
+        with gzip.open(run.path / PROBLEMS) as lines:
+            for line in lines:
+                if line.startswith(b'{"set": "'):  # a training row has null, and is passed over
+                    sets[json.loads(line)["set"]].append(line)
+    except (OSError, EOFError, ValueError, zlib.error):  # format 1 stored none
+        return {}
+    return {name: files.digest_of(b"".join(sorted(rows))) for name, rows in sets.items()}
 
 
-def _note_on_source(runs: Sequence[Run]) -> str:
-    versions = _versions(runs)
-    names = sorted(set().union(*versions))
-    edited = [name for name in names if len({version.get(name) for version in versions}) > 1]
-    lists = []
-    for number, version in enumerate(versions, 1):
-        lists.append(f"source {number} in {_paths([r for r in runs if r.source == version])}")
-    return f"The saved source differs, in {shorten(', '.join(edited), 200)}: {'; '.join(lists)}."
+def _notes_on_run(run: Run, who: str) -> Iterator[str]:
+    for change in run.changes:
+        name, old, new = change["name"], change["old"], change["new"]
+        values = f" from {old} to {new}" if _is_shareable(name, [old, new]) else ""
+        if name != "code":
+            yield f"{who} resumed after step {change['step']} with {name} changed{values}."
+    for step in sorted(run.edits):
+        yield f"{who} resumed after step {step} with edited code, so its reward may have changed."
+    if not run.is_finished:
+        yield f"{who} stopped at step {run.last_step} of {run.config['steps']}."
 
 
 def notes_on(runs: Sequence[Run], by_label: Mapping[str, Arm]) -> Iterator[str]:
     """What a reader of the figure could not see in it."""
-    if len(_versions(runs)) > 1:
-        yield _note_on_source(runs)
-    tasks = dict.fromkeys(run.config["task"] for run in runs)
-    if len(tasks) > 1:
-        yield f"These runs have different tasks, whose rewards may not compare: {', '.join(tasks)}."
-    for run in runs:
-        for change in run.config.get("changes", []):
-            what = "{name} changed from {old} to {new}".format(**change)
-            yield f"The run {run.path} resumed after step {change['step']} with {what}."
-        if any(run.path.glob("source/until-step-*")):
-            yield f"The source of {run.path} was edited when it resumed."
-        if not run.is_finished:
-            yield f"The run {run.path} stopped at step {run.last_step} of {run.config['steps']}."
+    if len({run.config["task"] for run in runs}) > 1 or _differing([run.code for run in runs]):
+        yield "The arms differ in their task or their code, so their rewards may not compare."
+    eval_sets = [_eval_sets(run) for run in runs if not run.log.filter(regex="^eval/").empty]
+    for name in _differing(eval_sets):
+        yield f"The runs have different problems in {name}, so its scores do not compare."
+    if len(eval_sets) > 1 and not all(eval_sets):
+        yield "Some runs stored no problems, and may have been evaluated on different ones."
     for label, arm in by_label.items():
-        if _a_seed_repeats(arm):
-            yield f"A seed repeats in {label}. Its runs are averaged, as one seed: {_paths(arm)}."
-        if seed_count(arm) == 1:
-            yield f"With one seed there is no interval for {label}. A difference may be luck."
+        for run in arm:
+            yield from _notes_on_run(run, f"Seed {run.seed} of {label}")
+        if seed_count(arm) < len(arm):
+            yield f"A seed repeats in {label}. Its runs are averaged, as one seed."
         stored = [run.path / PROBLEMS for run in arm]
         if len({files.digest(path) for path in stored if path.exists()}) > 1:
-            yield f"The runs of {label} did not all have the same problems: {_paths(arm)}."
+            yield f"The runs of {label} did not all have the same problems."
+    if min(map(seed_count, by_label.values())) == 1:
+        yield "With one seed there is no interval, and a difference may be luck. Run more seeds."

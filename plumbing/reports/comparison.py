@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from plumbing.data.identity import digest, spelled
 from plumbing.messages import UserError, choices, say
 from plumbing.reports import figures, tables
-from plumbing.reports.arms import Arm, Run, arms, notes_on, read_runs, seed_count
+from plumbing.reports.arms import Arm, Run, arms, notes_on, read_runs, seed_count, settings
 from plumbing.reports.folder import claim
 from plumbing.reports.intervals import Estimate, difference
 from plumbing.training import files
@@ -20,7 +21,7 @@ FILES = [f"comparison.{kind}" for kind in ("png", "pdf", "md", "tex", "csv")]
 LEGEND = (
     "Values are the mean ± the standard deviation over seeds. Evaluations are those of the row's "
     "step, and training values are means over the last tenth of the steps up to it. A difference "
-    "is from the first row, with a 95% interval over seeds."
+    "is from the first row, with a 95% interval over seeds. #1, #2 and so on number private values."
 )
 
 
@@ -32,29 +33,24 @@ class Metric(NamedTuple):
     scale: int = 1  # 100 for per cent
 
 
-def _evaluation_metric(key: str, logged: Sequence[str]) -> Metric | None:
-    """Of an evaluation set we show the accuracy and pass@k or, if it has neither, the reward."""
-    where, _, part = key.removeprefix("eval/").rpartition("/")
-    name = figures.set_title(where)
-    if part == "correct":
-        return Metric(key, f"{name} accuracy", "Accuracy (%)", ".1f", 100)
-    if part.startswith("pass@"):
-        return Metric(key, f"{name} {part}", f"{part} (%)", ".1f", 100)
-    if part == "reward" and f"eval/{where}/correct" not in logged:
-        return Metric(key, f"{name} reward", "Mean reward", ".3f")
-    return None
-
-
 def _metrics(runs: Sequence[Run], more: Sequence[str]) -> list[Metric]:
     logged = list(pd.concat(run.log for run in runs))
-    found = [
-        Metric("reward", "Training reward", "Mean reward", ".3f"),
-        *(_evaluation_metric(key, logged) for key in logged if key.startswith("eval/")),
-        Metric("reply_tokens", "Reply length", "Tokens", ".1f"),
-        Metric("entropy", "Entropy", "Nats per token"),
-        Metric("kl", "KL from the start model", "Nats per token"),
-    ]
-    by_key = {metric.key: metric for metric in found if metric and metric.key in logged}
+    found = [Metric("reward", "Training reward", "Mean reward", ".3f")]
+    # Of an evaluation set we show the accuracy and pass@k or, if it has neither, the reward.
+    for key in [key for key in logged if key.startswith("eval/")]:
+        where, _, part = key.removeprefix("eval/").rpartition("/")
+        name = figures.set_title(where)
+        if part == "correct":
+            found.append(Metric(key, f"{name} accuracy", "Accuracy (%)", ".1f", 100))
+        elif part.startswith("pass@"):
+            found.append(Metric(key, f"{name} {part}", f"{part} (%)", ".1f", 100))
+        elif part == "reward" and f"eval/{where}/correct" not in logged:
+            found.append(Metric(key, f"{name} reward", "Mean reward", ".3f"))
+    found.append(Metric("reply_tokens", "Reply length", "Tokens", ".1f"))
+    found.append(Metric("entropy", "Entropy", "Nats per token"))
+    found.append(Metric("kl", "KL from the start model", "Nats per token"))
+
+    by_key = {metric.key: metric for metric in found if metric.key in logged}
     for key in more:
         if key not in logged:
             raise UserError(f"None of these runs logged {key}. {choices(key, sorted(logged))}")
@@ -133,7 +129,7 @@ def compare(
     if labels:
         if not len(labels) == len(set(labels)) == len(by_label):
             raise UserError(f"Give --labels its own name for each arm: {'; '.join(by_label)}.")
-        notes += [f"The arm {label}: {settings}." for label, settings in zip(labels, by_label)]
+        notes += [f"The arm {label}: {ours}." for label, ours in zip(labels, by_label)]
         by_label = dict(zip(labels, by_label.values()))
     notes += notes_on(runs, by_label)
     metrics = _metrics(runs, more_metrics)
@@ -155,7 +151,8 @@ def compare(
     if window > 1:
         caption += f" Training curves: moving mean of {window} steps."
     panels = [_panel(by_label, metric, window) for metric in metrics]
-    protocol = {"choice of runs": {str(run.path.resolve()): run.settings for run in runs}}
+    chosen = {str(run.path.resolve()): settings(run) for run in runs}
+    protocol = {"choice of runs": digest(spelled(chosen))}  # this folder may be shared whole
     with claim(out, Path("evals", "comparison"), protocol, FILES) as folder:
         files.write(folder / "comparison.md", tables.markdown(page).encode())
         files.write(folder / "comparison.tex", tables.latex(page).encode())

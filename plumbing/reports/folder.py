@@ -37,11 +37,10 @@ def claim(
     """
     text = json.dumps(protocol, indent=2, default=str) + "\n"
     protocol = json.loads(text)  # as a saved one reads: tuples are lists
-    folder = Path(out or default)
+    folder, number = Path(out or default), 1
     clash = _clash(folder, protocol, names)
     if clash and out:
         raise UserError(f"{out} holds another result: {clash}. Choose another --out, or remove it.")
-    number = 1
     while _clash(folder, protocol, names):
         number += 1
         folder = Path(f"{default}-{number}")

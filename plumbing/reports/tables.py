@@ -1,5 +1,6 @@
 """Write tables for a terminal, Markdown, LaTeX and a spreadsheet. In each, text stays text."""
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,6 +22,12 @@ MARKDOWN = re.compile(
     re.VERBOSE,
 )
 LATEX = LATEX_ESCAPE_RULES | {"`": r"\textasciigrave{}", "|": r"\textbar{}", "±": r"$\pm$"}
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, default=repr, skipkeys=True, ensure_ascii=False)
 
 
 def _one_line(cell: object) -> str:
