@@ -14,30 +14,28 @@ problems with a way to sample them. Each problem's result is a *row*. Rows are m
 docs/evaluation.md is the manual, and plumbing/evaluation/options.py has the flags.
 """
 
+from __future__ import annotations
+
 import inspect
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import tyro
 from tqdm import tqdm
 
-import nano_grpo
-from plumbing.evaluation import protocol, results, subject, summary
-from plumbing.evaluation.candidates import Candidate, with_room_to_swap
-from plumbing.evaluation.exams import Exam, choose
 from plumbing.evaluation.options import Options, check
-from plumbing.evaluation.subject import Subject
 from plumbing.messages import say
-from plumbing.preflight import memory, settings
-from plumbing.reports.comparison import compare
-from plumbing.reports.episodes import write_page
-from plumbing.reports.folder import claim
-from plumbing.storage import source
-from plumbing.training import engine, exits, models, process
-from plumbing.training.protocols import Groups
+from plumbing.training import exits
+
+if TYPE_CHECKING:  # whatever loads torch is imported where it is used, so that --help is quick
+    from plumbing.evaluation.candidates import Candidate
+    from plumbing.evaluation.exams import Exam
+    from plumbing.evaluation.subject import Subject
+    from plumbing.training.protocols import Groups
 
 EPISODES_AT_ONCE = 256  # what vLLM's batch and cache are sized for
 
@@ -46,6 +44,10 @@ class Examiner:
     """One vLLM engine for all the candidates. It takes each one's weights as it takes a step's."""
 
     def __init__(self, what: Subject, waiting: Sequence[Candidate]) -> None:
+        from plumbing.evaluation.candidates import with_room_to_swap
+        from plumbing.preflight import memory, settings
+        from plumbing.training import engine, process
+
         self.trainer, self.cfg = what.trainer, what.cfg
         self.held = self.cfg.model  # the weights that vLLM has
         will_swap = any(candidate.weights != self.held for candidate in waiting)
@@ -91,6 +93,8 @@ class Examiner:
 
 
 def sample_missing_rows(what: Subject, exams: Sequence[Exam], folder: Path) -> None:
+    from plumbing.evaluation import results
+
     rounds = []
     for candidate, exam in product(what.candidates, exams):
         left = results.rounds_left(folder / results.file_name(candidate, exam), exam)
@@ -112,8 +116,21 @@ def sample_missing_rows(what: Subject, exams: Sequence[Exam], folder: Path) -> N
                 say(f"{candidate.name}, {exam.name}: {positions.stop} of {len(exam.problems)}")
 
 
-def score(options: Options, what: Subject) -> None:
+def score(options: Options, argv: Sequence[str]) -> None:
+    import nano_grpo
+    from plumbing.evaluation import protocol, results, subject, summary
+    from plumbing.evaluation.exams import choose
+    from plumbing.preflight import settings
+    from plumbing.reports.folder import claim
+    from plumbing.storage import source
+    from plumbing.training import models, process
+
     # Whatever can be refused is refused before any weights load.
+    settings.check_ranges(options)
+    if options.run:
+        what = subject.of_run(options, nano_grpo, argv)
+    else:
+        what = subject.of_model(options, nano_grpo)
     cfg, task, candidates = what.cfg, what.task, what.candidates
     exams = choose(options, what)
     task.rehearse(exams[0].problems[0], "I do not know.")
@@ -135,18 +152,19 @@ def score(options: Options, what: Subject) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
+    options = tyro.cli(Options, args=argv, prog="eval.py")
     with exits.clean_exit():
-        options = tyro.cli(Options, args=argv, prog="eval.py")
         check(options)
-        settings.check_ranges(options)
         if options.episodes:
+            from plumbing.reports.episodes import write_page
+
             write_page(Path(options.episodes))
         elif options.compare:
+            from plumbing.reports.comparison import compare
+
             compare(options.compare, options.out, options.metrics, options.labels)
-        elif options.run:
-            score(options, subject.of_run(options, nano_grpo, argv))
         else:
-            score(options, subject.of_model(options, nano_grpo))
+            score(options, argv)
 
 
 if __name__ == "__main__":

@@ -182,6 +182,12 @@ def test_mistakes_are_refused_before_a_model_loads(engine, sums, capsys, flags, 
     assert engine.started == 0
 
 
+def test_help_does_not_load_torch():
+    command = [sys.executable, "-X", "importtime", ROOT / "eval.py", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--compare" in done.stdout and "torch" not in done.stderr
+
+
 def test_a_default_model_that_needs_a_gpu_is_refused(capsys):
     assert "Qwen/Qwen2.5-3B needs a GPU" in refusal(capsys, "--table", "countdown")
 
