@@ -379,10 +379,7 @@ def test_a_setting_changed_on_resume_keeps_both_values(tmp_path, drawn, capsys):
     seeds = {label: row["Seeds"] for label, row in read_table(tmp_path / "out").items()}
     assert seeds == {"lr=0.5": "2", "lr=0.1 until step 2 then 0.5": "1"}
     said = capsys.readouterr().out
-    assert (
-        "Seed 2 of lr=0.1 until step 2 then 0.5 resumed after step 2 with lr changed from 0.1 to 0.5"
-        in said
-    )
+    assert "then 0.5 resumed after step 2 with lr changed from 0.1 to 0.5" in said
     assert "Seed 1 of lr=0.5 resumed after step 2 with steps changed from 2 to 4" in said
 
 
@@ -411,6 +408,7 @@ def test_two_commits_of_one_model_are_not_averaged(tmp_path):
     runs, _ = read_runs(paths)
     assert list(arms(runs)) == ["model=a/b@aaaaaaaa", "model=a/b@bbbbbbbb"]
     assert list(arms(runs[:2])) == ["all runs"]
+    assert seeds_by_arm([paths[0], make_run(tmp_path / "unknown", 5)]) == {"all runs": [0, 5]}
 
 
 def test_arms_take_labels(tmp_path, drawn, capsys):

@@ -1,5 +1,5 @@
 """What eval.py does to score a model or a run, besides sampling. docs/evaluation.md is the manual.
 
-options -> subject (candidates) -> exams (columns, published) -> protocol -> results -> scores
+options -> subject (candidates) -> exams (columns, published) -> protocol -> results (scores)
 -> summary
 """

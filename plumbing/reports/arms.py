@@ -60,7 +60,8 @@ class Run:
 
         self.path, self.config, self.seed = path, config, config["seed"]
         self.changes = config.get("changes", [])
-        self.model_version = config["models"].get(config["model"], {})
+        version = config["models"].get(config["model"], {})  # format 1 may have none
+        self.commit, self.weights = version.get("commit"), version.get("digest")
         self.code, self.edits = _code(path / "source"), _edits(path, self.changes)
 
 
@@ -94,17 +95,13 @@ def _differing(digests: Sequence[Mapping[str, str]]) -> list[str]:
     return [name for name in table if table[name].nunique() > 1]
 
 
-def settings(run: Run, edited: Sequence[str] = ()) -> dict[str, Any]:
-    """All that decides what it learns, but the seed. Of its files, those in `edited` count."""
+def settings(run: Run) -> dict[str, Any]:
+    """Those that decide what it learns, but the seed."""
     found = {}
     for name, value in run.config.items():
         if name not in ("seed", *NOT_SETTINGS) and effect_of(name) > Effect.LOG:
             found[name] = value
-    version = run.model_version.get("commit") or run.model_version.get("digest")
-    if version:
-        found["model"] += f"@{version[:8]}"
-    code = {"files": [run.code.get(name) for name in edited], "edits": run.edits}
-    return found | {"trainer": run.config["trainer"], "code": code}
+    return found | {"trainer": run.config["trainer"]}
 
 
 def _is_shareable(name: str, value: Any) -> bool:
@@ -114,13 +111,13 @@ def _is_shareable(name: str, value: Any) -> bool:
 
 def _spellings(name: str, runs: Sequence[Run], values: Sequence[Any]) -> list[str]:
     """Each run's value of a setting, after any from before a resume. A private one is numbered."""
+    hub_ids = [value for run, value in zip(runs, values) if name == "model" and run.commit]
     seen: list[Any] = []
 
-    def spelled(value: Any, run: Run) -> str:
+    def spelled(value: Any) -> str:
         if value not in seen:  # 0 and 0.0 are one value
             seen.append(value)
-        is_on_the_hub = name == "model" and run.model_version.get("commit")
-        if is_on_the_hub or _is_shareable(name, value):
+        if value in hub_ids or _is_shareable(name, value):
             return as_text(seen[seen.index(value)])
         return f"#{seen.index(value) + 1}"
 
@@ -129,8 +126,8 @@ def _spellings(name: str, runs: Sequence[Run], values: Sequence[Any]) -> list[st
         earlier = ""
         for change in run.changes:
             if change["name"] == name and name not in ("steps", "code"):
-                earlier += f"{spelled(change['old'], run)} until step {change['step']} then "
-        texts.append(earlier + spelled(value, run))
+                earlier += f"{spelled(change['old'])} until step {change['step']} then "
+        texts.append(earlier + spelled(value))
     return texts
 
 
@@ -139,7 +136,13 @@ def arms(runs: Sequence[Run]) -> dict[str, Arm]:
     edited = _differing([run.code for run in runs])
     if edited:
         say(f"The runs' code differs in {shorten(', '.join(edited), 200)}.")
-    every = [settings(run, edited) for run in runs]
+    retrained = _differing([{run.config["model"]: run.commit or run.weights} for run in runs])
+    every = [settings(run) for run in runs]
+    for run, each in zip(runs, every):
+        each["code"] = {"files": [run.code.get(name) for name in edited], "edits": run.edits}
+        if each["model"] in retrained:  # that name meant other weights in another run
+            each["model"] += f"@{run.commit or run.weights or 'unknown':.8}"
+
     defaults = ChainMap(*(run.config.get("defaults", {}) for run in runs))
     differences = []
     for name in dict.fromkeys(chain(*every)):
