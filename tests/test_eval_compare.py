@@ -1,8 +1,12 @@
 import csv
 import json
+from pathlib import Path
+from typing import get_args, get_type_hints
 
 import pytest
 
+from nano_grpo import Config
+from plumbing.data.packing import pack
 from plumbing.messages import UserError
 from plumbing.reports import figures
 from plumbing.reports.arms import arms, notes_on, read_runs
@@ -119,7 +123,7 @@ def test_pass_at_k_is_compared_for_each_set_and_value(tmp_path, drawn):
     row = read_table(tmp_path / "out")["lr=2"]
     assert row["Held-out pass@8 (%) difference"] == "25"
     assert row["Held-out, kind=a/b pass@8 (%) difference"] == "-25"
-    assert drawn["Held-out pass@8"].curves["lr=2 (1 seed)"].line[4] == 75
+    assert drawn["Held-out pass@8"].curves["lr=2 (1 seed)"]["mean"][4] == 75
 
 
 @pytest.mark.parametrize(
@@ -173,21 +177,23 @@ def test_a_run_with_no_reference_is_left_off_the_kl_panel(tmp_path, drawn):
     runs = [make_run(tmp_path / "a"), make_run(tmp_path / "b", kl_coef=0)]
     compare(runs, str(tmp_path / "out"))
     curves = drawn["KL from the start model"].curves
-    assert curves["kl_coef=0.01 (1 seed)"].line[4] == 0.02
-    assert curves["kl_coef=0 (1 seed)"].line.empty
+    assert curves["kl_coef=0.01 (1 seed)"]["mean"][4] == 0.02
+    assert curves["kl_coef=0 (1 seed)"]["mean"].empty
 
 
 def test_seeds_are_averaged_only_where_all_have_reached(tmp_path, drawn, capsys):
     runs = [make_run(tmp_path / "a", 0, 0.4), make_run(tmp_path / "b", 1, 0.8, done=2)]
     compare([*runs, make_run(tmp_path / "c", 2, done=0)], str(tmp_path / "out"))
     (curve,) = drawn["Training reward"].curves.values()
-    assert curve.line.to_dict() == pytest.approx({1: 0.15, 2: 0.3})
-    assert list(curve.spread.loc[2]) == pytest.approx([0.2, 0.4])
-    assert [seed.last_valid_index() for _, seed in curve.spread.items()] == [4, 2]
+    assert curve["mean"].to_dict() == pytest.approx({1: 0.15, 2: 0.3})
+    assert (curve.loc[2].min(), curve.loc[2].max()) == pytest.approx((0.2, 0.4))
     row = read_table(tmp_path / "out")["all runs"]
     assert (row["Step"], row["Held-out accuracy (%) mean"]) == ("2", "30")
     said = capsys.readouterr().out
-    assert "b stopped at step 2 of 4" in said and "c: it has not finished a step" in said
+    assert (
+        "Seed 1 of all runs stopped at step 2 of 4" in said
+        and "c: it has not finished a step" in said
+    )
 
 
 def test_a_forks_setting_labels_its_arm(tmp_path):
@@ -195,14 +201,131 @@ def test_a_forks_setting_labels_its_arm(tmp_path):
     assert list(arms(runs)) == ["bonus=(unset)", "bonus=0.1"]
 
 
-def test_an_edit_is_noted_and_makes_an_arm_when_seeds_repeat(tmp_path):
-    first, edited = make_run(tmp_path / "a"), make_run(tmp_path / "b", 1, source="loss = 2")
-    runs, _ = read_runs([first, edited])
-    assert list(arms(runs)) == ["all runs"]
-    assert "source differs, in nano_grpo.py" in next(notes_on(runs, arms(runs)))
+def save_code(run, name, text):
+    path = Path(run, "source", name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
 
-    runs, _ = read_runs([first, edited, make_run(tmp_path / "c", 0, source="loss = 2")])
-    assert {label: len(arm) for label, arm in arms(runs).items()} == {"source 1": 1, "source 2": 2}
+
+def seeds_by_arm(paths):
+    runs, _ = read_runs(paths)
+    return {label: [run.seed for run in arm] for label, arm in arms(runs).items()}
+
+
+def shared_text(folder):
+    return [(folder / f"comparison.{kind}").read_text() for kind in ("md", "tex")]
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("nano_grpo.py", True),
+        ("rules/reward.py", True),
+        ("plumbing/graders/maths/units.toml", True),
+        ("plumbing/reports/figures.py", False),
+        ("eval.py", False),
+    ],
+)
+def test_runs_that_other_code_trained_are_another_arm(tmp_path, name, counts):
+    runs = make_arm(tmp_path, [0.5] * 3)
+    for run, text in zip(runs, "aab"):
+        save_code(run, name, text)
+    expected = {"code=#1": [0, 1], "code=#2": [2]} if counts else {"all runs": [0, 1, 2]}
+    assert seeds_by_arm(runs) == expected
+
+
+def test_a_file_that_a_run_did_not_save_is_no_edit(tmp_path):
+    runs = make_arm(tmp_path, [0.5] * 2)
+    save_code(runs[0], "plumbing/tasks.py", "a")
+    assert seeds_by_arm(runs) == {"all runs": [0, 1]}
+
+
+def test_code_edited_before_a_resume_is_another_arm(tmp_path, drawn):
+    change = {"step": 2, "name": "code", "old": "0123abcd", "new": "4567cdef"}
+    runs = [make_run(tmp_path / str(n), n, changes=[change] * (n in (1, 2))) for n in range(6)]
+    save_code(runs[3], "until-step-000002/nano_grpo.py", "loss = 0")  # as an earlier release has it
+    save_code(runs[4], "until-step-000000/nano_grpo.py", "loss = 0")  # which trained nothing
+    save_code(runs[5], "until-step-000002/eval.py", "")
+    assert seeds_by_arm(runs) == {"code=#1": [0, 4, 5], "code=#2": [1, 2], "code=#3": [3]}
+    compare(runs, str(tmp_path / "out"))
+    for text in shared_text(tmp_path / "out"):
+        assert text.count("resumed after step 2 with edited code") == 3 and "0123" not in text
+
+
+def store_problems(run, held_out, train=(0,)):
+    sets = {"holdout": [{"n": n} for n in held_out], "sums": [{"n": -1}]}
+    Path(run, "problems.jsonl.gz").write_bytes(pack([{"n": n} for n in train], sets, {}))
+
+
+@pytest.mark.parametrize(
+    ("held_out", "note"),
+    [([2, 1], None), ([1, 3], "different problems in holdout"), (None, "stored no problems")],
+)
+def test_other_held_out_problems_are_noted(tmp_path, drawn, held_out, note):
+    runs = [make_run(tmp_path / "a", lr=1), make_run(tmp_path / "b", lr=2)]
+    store_problems(runs[0], [1, 2])
+    if held_out:
+        store_problems(runs[1], held_out, train=[7, 8])
+    compare(runs, str(tmp_path / "out"))
+    for text in shared_text(tmp_path / "out"):
+        assert note in text if note else "problems" not in text
+        assert "problems in sums" not in text
+
+
+def test_every_note_is_in_the_markdown_and_the_latex(tmp_path, drawn, capsys):
+    runs = [make_run(tmp_path / "a"), make_run(tmp_path / "b", done=3)]
+    runs += [make_run(tmp_path / "c", task="code"), make_run(tmp_path / "d", done=0)]
+    compare(runs, str(tmp_path / "out"))
+    for text in [capsys.readouterr().out, *shared_text(tmp_path / "out")]:
+        for note in ("left out", "may not compare", "stopped at step 3", "repeats", "be luck"):
+            assert note in text
+
+
+PRIVATE = {
+    "task_args": lambda n: [f"key=SECRET{n}"],
+    "task": lambda n: f"/home/SECRET{n}.py",
+    "data": lambda n: f"SECRET{n}.jsonl",
+    "eval_data": lambda n: [f"more=/SECRET{n}/more.jsonl"],
+    "model": lambda n: f"SECRET{n}/model",
+    "stop": lambda n: [f"SECRET{n}"],
+    "a_forks_url": lambda n: f"https://SECRET{n}",
+}
+
+
+@pytest.mark.parametrize("name", PRIVATE)
+@pytest.mark.parametrize("labels", [[], ["a", "b", "c"]])
+def test_nothing_private_reaches_a_comparisons_folder(tmp_path, drawn, capsys, name, labels):
+    value = PRIVATE[name]
+    changes = [{"step": 2, "name": name, "old": value(1), "new": value(3)}]
+    runs = [
+        make_run(tmp_path / "SECRET-a", done=3, **{name: value(1)}),
+        make_run(tmp_path / "SECRET-b", source="edited", **{name: value(2)}),
+        make_run(tmp_path / "SECRET-c", changes=changes, **{name: value(3)}),
+        make_run(tmp_path / "SECRET-d", done=0),
+    ]
+    compare(runs, str(tmp_path / "out"), labels=labels)
+    written = [path.read_text() for path in (tmp_path / "out").iterdir()]
+    assert len(written) >= 4 and "SECRET" not in f"{written} {drawn}"
+    assert f"{name}=#1 until step 2 then #3, code=#1: {runs[2]}" in capsys.readouterr().out
+
+
+def test_choices_and_our_own_names_are_not_private(tmp_path):
+    types = get_type_hints(Config)
+    choices = {name: get_args(kind) for name, kind in types.items() if "Literal" in str(kind)}
+    choices |= {"task_args": [[], ["examples=true"]], "curriculum": ["", "measure"]}
+    runs = []
+    for end in (0, -1):
+        runs.append(make_run(tmp_path / str(end), **{k: v[end] for k, v in choices.items()}))
+    for label in seeds_by_arm(runs):
+        assert label.count("=") >= len(choices) > 5 and "#" not in label
+
+
+def test_other_weights_in_one_folder_are_another_arm(tmp_path):
+    runs = []
+    for seed, digest in enumerate("aab"):
+        version = {"path": "a/b", "digest": digest * 64}
+        runs.append(make_run(tmp_path / str(seed), seed, models={"a/b": version}))
+    assert seeds_by_arm(runs) == {"model=#1": [0, 1], "model=#2": [2]}
 
 
 def test_another_comparison_is_never_overwritten(tmp_path, drawn, monkeypatch):
@@ -234,16 +357,15 @@ def test_more_metrics_get_a_panel_and_a_column_and_an_unknown_one_is_named(tmp_p
 
 def test_runs_of_different_tasks_are_noted(tmp_path):
     runs, _ = read_runs([make_run(tmp_path / task, task=task) for task in ("math", "code")])
-    assert next(notes_on(runs, arms(runs))).endswith("may not compare: math, code.")
+    assert next(notes_on(runs, arms(runs))).endswith("rewards may not compare.")
 
 
 def test_the_csv_holds_no_formula_and_keeps_negative_numbers(tmp_path, drawn, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runs = [make_run(tmp_path / "a", level=-0.5, **{"=1+1": 1}), make_run(tmp_path / "@b")]
     compare([runs[0], "@b"], "out")
-    first, second = read_table(tmp_path / "out").values()
+    first, _ = read_table(tmp_path / "out").values()
     assert (first["Settings"], first["Training reward mean"]) == ("'=1+1=1", "-0.5")
-    assert second["Runs"] == "'@b"
 
 
 def test_a_setting_changed_on_resume_keeps_both_values(tmp_path, drawn, capsys):
@@ -257,8 +379,8 @@ def test_a_setting_changed_on_resume_keeps_both_values(tmp_path, drawn, capsys):
     seeds = {label: row["Seeds"] for label, row in read_table(tmp_path / "out").items()}
     assert seeds == {"lr=0.5": "2", "lr=0.1 until step 2 then 0.5": "1"}
     said = capsys.readouterr().out
-    assert "c resumed after step 2 with lr changed from 0.1 to 0.5" in said
-    assert "b resumed after step 2 with steps changed from 2 to 4" in said
+    assert "then 0.5 resumed after step 2 with lr changed from 0.1 to 0.5" in said
+    assert "Seed 1 of lr=0.5 resumed after step 2 with steps changed from 2 to 4" in said
 
 
 def test_a_newer_field_at_its_default_does_not_split_an_arm(tmp_path):
@@ -286,12 +408,13 @@ def test_two_commits_of_one_model_are_not_averaged(tmp_path):
     runs, _ = read_runs(paths)
     assert list(arms(runs)) == ["model=a/b@aaaaaaaa", "model=a/b@bbbbbbbb"]
     assert list(arms(runs[:2])) == ["all runs"]
+    assert seeds_by_arm([paths[0], make_run(tmp_path / "unknown", 5)]) == {"all runs": [0, 5]}
 
 
 def test_arms_take_labels(tmp_path, drawn, capsys):
     runs = [make_run(tmp_path / "a", lr=1), make_run(tmp_path / "b", level=0.8, lr=2)]
     compare(runs, str(tmp_path / "out"), labels=["slow", "fast"])
-    assert drawn["Training reward"].curves["fast (1 seed)"].line[4] == 0.8
+    assert drawn["Training reward"].curves["fast (1 seed)"]["mean"][4] == 0.8
     assert "fast: lr=2." in capsys.readouterr().out
     for labels in (["one"], ["same", "same"]):
         with pytest.raises(UserError, match="for each arm: lr=1; lr=2"):
@@ -302,7 +425,7 @@ def test_each_value_of_eval_by_gets_a_panel(tmp_path, drawn, monkeypatch):
     run = make_run(tmp_path / "run")
     log_more(run, 4, {"reward/correct": 0.5, "tied_frac": 0.5, "eval/holdout/op=%2F/correct": 0.25})
     compare([run], str(tmp_path / "out"))
-    assert drawn["Held-out, op=/ accuracy"].curves["all runs (1 seed)"].line[4] == 25
+    assert drawn["Held-out, op=/ accuracy"].curves["all runs (1 seed)"]["mean"][4] == 25
 
     plotted = {}
 
@@ -327,8 +450,8 @@ def test_a_part_that_is_only_logged_stays_off_the_reward_axes(monkeypatch):
     panels = curves_of(row | {"eval/sums/reward": 0.4, "eval/sums/_turns": 7}, monkeypatch)
     rewards = {title: list(p.curves) for title, p in panels.items() if p.scale == "Reward"}
     assert rewards == {"Training": ["reward", "correct"], "sums": ["reward"]}
-    assert panels["reward/_turns"].curves[""].line[1] == 6
-    assert panels["reward/_timeout"].curves[""].line[1] == 0.1
+    assert panels["reward/_turns"].curves[""]["mean"][1] == 6
+    assert panels["reward/_timeout"].curves[""]["mean"][1] == 0.1
 
 
 def test_a_forks_diagnostics_are_drawn_and_bookkeeping_is_not(monkeypatch):
@@ -336,14 +459,14 @@ def test_a_forks_diagnostics_are_drawn_and_bookkeeping_is_not(monkeypatch):
     by_value = {f"eval/holdout/n={n}/reward": 1 for n in range(50)}
     panels = curves_of(by_value | row, monkeypatch)
     assert list(panels)[:4] == ["Training", "ratio_max", "my/gate", "Held-out, n=0"]
-    assert panels["ratio_max"].curves[""].line.to_dict() == {1: 1.5}
+    assert panels["ratio_max"].curves[""]["mean"].to_dict() == {1: 1.5}
 
 
 def test_only_the_held_out_set_is_renamed_in_a_title(monkeypatch):
     sets = ("holdout", "holdout/level=5", "holdout2", "reward")
     panels = curves_of({"reward": 0.5} | {f"eval/{name}/reward": 1 for name in sets}, monkeypatch)
     assert list(panels) == ["Training", "Held-out", "holdout2", "reward", "Held-out, level=5"]
-    assert panels["Training"].curves["reward"].line[1] == 0.5
+    assert panels["Training"].curves["reward"]["mean"][1] == 0.5
 
 
 def test_a_number_is_one_setting_however_it_is_written(tmp_path):

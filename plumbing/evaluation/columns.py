@@ -3,25 +3,18 @@
 import operator
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import pandas as pd
 
-from plumbing.messages import UserError, choices
-from plumbing.reports.cells import as_number, as_text
+from plumbing.data import check_column
+from plumbing.messages import UserError
+from plumbing.reports.tables import as_text
 from plumbing.training.protocols import Problem
 
 CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(<=|>=|!=|==|=|<|>)\s*(.*?)\s*", re.DOTALL)
 ORDERS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-
-
-def names(problems: Sequence[Problem]) -> set[str]:
-    return set().union(*problems)
-
-
-def check(name: str, problems: Sequence[Problem], flag: str) -> None:
-    known = names(problems)
-    if name not in known:
-        raise UserError(f"{flag}: there is no column {name}. {choices(name, sorted(known))}")
+as_number = partial(pd.to_numeric, errors="coerce")  # NaN for what is no number
 
 
 def _column(problems: Sequence[Problem], name: str) -> pd.Series:
@@ -33,7 +26,7 @@ def _meets(problems: Sequence[Problem], condition: str) -> pd.Series:
     if not match or (match[2] in ORDERS and pd.isna(as_number(match[3]))):
         raise UserError(f"--where cannot read {condition!r}. Write a=5, a!=3,4 or 'a>=3'.")
     name, sign, wanted = match.groups()
-    check(name, problems, "--where")
+    check_column(name, problems, "--where")
     texts = _column(problems, name)
     if sign in ORDERS:
         return ORDERS[sign](as_number(texts), float(wanted))
@@ -45,10 +38,8 @@ def _meets(problems: Sequence[Problem], condition: str) -> pd.Series:
 
 def where(problems: Sequence[Problem], conditions: Sequence[str]) -> list[int]:
     """The positions of the problems that meet every condition."""
-    kept = pd.Series(True, range(len(problems)))
-    for condition in conditions:
-        kept &= _meets(problems, condition)
-    return list(kept.index[kept])
+    met = pd.DataFrame({each: _meets(problems, each) for each in conditions}, range(len(problems)))
+    return list(met.index[met.all(axis="columns")])
 
 
 def groups(
