@@ -1,4 +1,4 @@
-from plumbing.data.decontaminate import near_duplicates
+from plumbing.data.decontaminate import unlike
 
 BOILERPLATE = "Express your answer as a common fraction in lowest terms, with no spaces."
 MARBLES = (
@@ -6,6 +6,12 @@ MARBLES = (
     f"What is the probability that their colours differ? {BOILERPLATE}"
 )
 BENCHMARK = [MARBLES, r"Simplify $\dfrac{18}{24}$."]
+
+
+def near_duplicates(texts, against):
+    problems = [{"problem": text, "place": place} for place, text in enumerate(texts)]
+    kept = unlike(problems, [{"problem": text} for text in against])
+    return set(range(len(texts))) - {problem["place"] for problem in kept}
 
 
 def test_a_copy_is_found_whatever_its_case_spacing_and_latex():
