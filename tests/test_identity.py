@@ -9,6 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 
 import pytest
+from helpers import task_for
 
 from nano_grpo import Config
 from plumbing.data import Data, load_problems, problem_key
@@ -16,7 +17,6 @@ from plumbing.data.identity import digest
 from plumbing.data.layouts.countdown import table
 from plumbing.graders.puzzles import identity, random_puzzles
 from plumbing.messages import UserError
-from plumbing.training.tasks import Task
 
 ROOT = Path(__file__).parents[1]
 # The training problems, in order, behind the published curves.
@@ -53,8 +53,8 @@ def data_of(tmp_path, monkeypatch):
         cfg = Config(**usual | {"eval_data": ("more.jsonl",) if evaluated else ()} | settings)
         if run:
             stored = run.train, run.eval_sets, run.dropped
-            return Data.stored(cfg, Task(cfg), Chat(), *stored, bool(evaluated), recheck=True)
-        return Data.read(cfg, Task(cfg), Chat())
+            return Data.stored(cfg, task_for(cfg), Chat(), *stored, bool(evaluated), recheck=True)
+        return Data.read(cfg, task_for(cfg), Chat())
 
     return data_of
 
@@ -119,11 +119,13 @@ def test_one_turn_rows_keep_their_secrets_and_one_prompt_stays_on_one_side(data_
     assert not set(asked(data.train)) & set(asked(data.eval_sets["holdout"]))
 
 
-def test_spaces_make_another_problem_only_with_another_answer(data_of):
+def test_prompts_that_differ_only_in_spaces_are_one_problem(data_of):
     rows = [
         {"question": q, "answer": a} for q, a in [("#  #", 2), ("# #", 1), ("a b", 0), ("a  b", 0)]
     ]
-    assert asked(data_of(rows).train) == ["#  #", "# #", "a b"]
+    data = data_of(rows)
+    assert asked(data.train) == ["a b"]
+    assert data.dropped["rows"] == {"conflicting answers": 2, "duplicate": 1}
 
 
 def test_one_question_with_two_answers_is_dropped(data_of):

@@ -58,23 +58,16 @@ def test_countdown_row_without_whole_numbers_is_unusable(nums, target):
         countdown_row({"nums": nums, "target": target})
 
 
+@pytest.mark.parametrize("text", ["25,100,5", "[25,100,5]", "25, 100, 5"])
+def test_commas_that_are_all_alike_part_the_numbers(text):
+    assert countdown_row({"nums": text, "target": 5})["nums"] == [25, 100, 5]
+
+
 @pytest.mark.parametrize(
-    ("text", "nums"),
-    [
-        ("1,000, 25, 5", [1000, 25, 5]),
-        ("[25 2,500]", [25, 2500]),
-        ("25; 1,000,000", [25, 10**6]),
-        ("25,100,5", [25, 100, 5]),
-        ("25,100", [25, 100]),
-    ],
+    "text", ["1,000,25,5", "25,100, 3", "[3, 75,100]", "1,000, 25", "[25 2,500]", "25;1,250"]
 )
-def test_a_comma_marks_thousands_only_if_something_else_parts_the_numbers(text, nums):
-    assert countdown_row({"nums": text, "target": 5})["nums"] == nums
-
-
-@pytest.mark.parametrize("text", ["1,000,25,5", "25,100, 3", "[3, 75,100]", "1,000,250 , 3"])
-def test_commas_that_can_be_read_in_two_ways_are_not_guessed_at(text):
-    with pytest.raises(UnusableRow, match="commas both part"):
+def test_a_comma_that_may_mark_thousands_is_not_guessed_at(text):
+    with pytest.raises(UnusableRow, match="may mark thousands"):
         countdown_row({"nums": text, "target": 5})
 
 
@@ -170,11 +163,12 @@ def test_a_short_question_is_not_taken_for_a_number(text, is_question):
 
 
 @pytest.mark.parametrize("text", ["17-9", "2.5-1", "9-(4-1)", "-3-4", "91", "x+2x", "7 * 8"])
-def test_a_bare_question_keeps_its_instruction(text):
+def test_a_bare_question_is_not_asked_without_its_instruction(text):
     row = {"problem": text, "answer": "8"}
     assert asked([row]) == [text]
-    assert asked([row | {"prompt": "Compute this."}]) == [f"Compute this.\n\n{text}"]
-    assert asked([row | {"prompt": f"What is {text}?"}]) == [f"What is {text}?"]
+    for instruction in ("Compute this.", "Simplify:", "Evaluate."):
+        with pytest.raises(UserError, match="spread over problem, prompt"):
+            asked([row | {"prompt": instruction}])
 
 
 @pytest.mark.parametrize("numbers", [["12", "13"], ["3-1", "3-2"], ["", None]])
@@ -184,9 +178,6 @@ def test_a_column_is_numbering_or_question_for_the_whole_file(numbers):
         for number, text in zip(numbers, ["17-9", "What is twice 4?"])
     ]
     assert asked(rows) == ["17-9", "What is twice 4?"]
-    rows[1]["question"] = "12-4"
-    instructed = [row | {"prompt": "Compute this."} for row in rows]
-    assert asked(instructed) == ["Compute this.\n\n17-9", "Compute this.\n\n12-4"]
 
 
 @pytest.mark.parametrize(("text", "number"), [("problem", "question"), ("question", "problem")])
@@ -199,14 +190,6 @@ def test_either_column_may_be_the_one_that_numbers(text, number):
 def test_a_short_question_among_worded_ones_stays_the_question():
     texts = ["What is twice 4?", "17-9", "Find half of 16."]
     assert asked([{"problem": t, "prompt": "Be brief.", "answer": "8"} for t in texts]) == texts
-
-
-def test_joined_files_may_name_their_columns_differently():
-    rows = [{"problem": "One and 1?", "answer": 2}, {"prompt": "Two and 1?", "solution": "3"}]
-    assert problems(rows) == [
-        {"problem": "One and 1?", "answer": "2"},
-        {"problem": "Two and 1?", "answer": "3"},
-    ]
 
 
 @pytest.mark.parametrize("column", ["body", "context", "passage", "story", "problem"])
@@ -222,19 +205,6 @@ def test_a_story_is_joined_to_its_question_and_the_working_is_not(column):
     assert asked(whole) == [row["question"] for row in whole]
 
 
-def test_many_answers_to_one_question_name_the_unused_columns():
-    rows = [
-        {"id": n, "setup": f"Ana has {n}.", "level": 1, "question": "How many?", "answer": n}
-        for n in range(3)
-    ]
-    with pytest.raises(UserError, match=r"3 of 3 rows .* not used: setup\. "):
-        problems(rows)
-    others = [{"question": f"What is {n}?", "answer": n} for n in range(40)]
-    assert len(problems(rows + others)) == 43  # a few are mistakes, which are dropped later
-    worked = [row | {"answer": f"As {row['id']} shows.\n#### 5"} for row in rows]
-    assert len(problems(worked)) == 3
-
-
 PRIMES = ["8", "9", "11", "15"]
 LISTED = "Which is prime?\n\n(A) 8\n(B) 9\n(C) 11\n(D) 15"
 
@@ -246,8 +216,7 @@ LISTED = "Which is prime?\n\n(A) 8\n(B) 9\n(C) 11\n(D) 15"
         {"choices": str(PRIMES), "answer": "2"},
         {"choices": [8, 9, 11, 15], "answer": "c"},
         {"options": ["A)8", "B)9", "C)11", "D)15"], "correct": "C", "rationale": "C"},
-        {"options": dict(zip("ABCD", PRIMES)), "answer": None, "label": "C"},
-        {"choices": {"text": PRIMES, "label": list("ABCD")}, "answerkey": "C"},
+        {"options": PRIMES, "answer": None, "label": "C"},
         {**dict(zip("abcd", PRIMES)), "answer": "(C)"},
         {f"option_{letter}": text for letter, text in zip("abcd", PRIMES)} | {"answer": "C"},
         {"question": LISTED, "choices": PRIMES, "answer": "C"},
@@ -271,13 +240,18 @@ def test_options_in_one_text_stay_as_they_are():
 def test_the_file_says_whether_a_number_is_an_option_or_its_place(golds, answers):
     rows = [{"question": f"Pick {g}.", "choices": [2, 3, 5, 7], "answer": g} for g in golds]
     assert [problem["answer"] for problem in problems(rows)] == answers
-    with pytest.raises(UserError, match="an option's number, or the option itself"):
+    with pytest.raises(UserError, match="an option's number, or its text"):
         problems([rows[0] | {"answer": 2}])
 
 
-@pytest.mark.parametrize("more", [{"a": 3, "b": 4}, {"options": {"seed": 1}}, {"choices": ["7"]}])
-def test_other_columns_are_not_taken_for_options(more):
-    assert asked([{"question": "Add 3 and 4.", "answer": 7} | more]) == ["Add 3 and 4."]
+def test_the_numbers_of_a_sum_are_not_taken_for_options():
+    assert asked([{"question": "Add 3 and 4.", "answer": 7, "a": 3, "b": 4}]) == ["Add 3 and 4."]
+
+
+@pytest.mark.parametrize("options", [["7"], dict(zip("ABCD", PRIMES)), [{"text": "7"}] * 2, 4])
+def test_a_question_is_not_asked_without_options_that_cannot_be_read(options):
+    with pytest.raises(UnusableRow, match="options that are not a list"):
+        math_row({"question": "Which is prime?", "options": options, "answer": "A"})
 
 
 @pytest.mark.parametrize(

@@ -74,8 +74,10 @@ def test_a_countdown_source_imports_no_other_layout_and_no_reader():
     assert not {f"plumbing.{name}" for name in unwanted} & set(output.decode().split())
 
 
-def test_a_misspelt_layout_is_refused():
+def test_a_misspelt_layout_is_refused(save):
     with pytest.raises(UserError, match=r"no LAYOUT named 'maths'\. Did you mean math"):
+        load_problems(save(sums(1)), "maths")
+    with pytest.raises(UserError, match="holds math problems, and the task reads maths"):
         load_problems("gsm8k", "maths")
 
 
@@ -91,6 +93,20 @@ def test_key_is_the_same_in_another_process_which_imports_nothing_heavy():
 def test_problem_with_conflicting_answers_is_dropped(save):
     loaded = load_problems(save([*sums(2), {"problem": "0  + 1?", "answer": "5"}]), "math")
     assert (loaded.problems, loaded.dropped) == (sums(2)[1:], {"conflicting answers": 2})
+
+
+def test_many_answers_to_one_question_name_the_unused_columns(save):
+    rows = [{"id": n, "setup": f"Ana has {n}.", "problem": "Well?", "answer": n} for n in range(3)]
+    with pytest.raises(UserError, match=r"3 of 3 rows .* not used: setup\. "):
+        load_problems(save(rows), "math")
+    assert load_problems(save(rows + sums(40)), "math").dropped == {"conflicting answers": 3}
+    worked = [row | {"answer": f"As {row['id']} shows.\n#### 5"} for row in rows]
+    assert load_problems(save(worked), "math").dropped == {"duplicate": 2}
+
+
+def test_rows_of_a_joined_file_with_other_column_names_are_counted(save):
+    loaded = load_problems(save([*sums(1), {"problem": "Two and 1?", "solution": "3"}]), "math")
+    assert (loaded.problems, loaded.dropped) == (sums(1), {"no answer": 1})
 
 
 def test_own_rows_that_differ_in_another_column_are_all_kept(save):

@@ -27,8 +27,6 @@ COMMIT = "a" * 40
 def offline(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -221,16 +219,6 @@ def test_a_lone_test_split_is_trained_on_only_by_name(dataset, name, card, split
     assert questions(source, for_eval=True) == questions(f"{source}::{split}") == [name]
 
 
-def test_a_saved_test_split_is_trained_on_only_by_name(tmp_path):
-    rows = datasets.Dataset.from_list([json.loads(content("a"))], split="test")
-    rows.save_to_disk(tmp_path / "bare")
-    datasets.DatasetDict(test=rows).save_to_disk(tmp_path / "whole")
-    for folder in (tmp_path / "bare", tmp_path / "whole"):
-        with pytest.raises(UserError, match="only split"):
-            questions(str(folder))
-        assert questions(f"{folder}::test") == ["a"]
-
-
 def test_compressed_shard_leaves_the_values_of_its_split_as_they_are(tmp_path):
     (tmp_path / "packed").mkdir()
     (tmp_path / "packed/train_a.csv").write_bytes(content("a.csv"))
@@ -258,18 +246,13 @@ def test_local_files_are_those_that_are_read_and_still_there(tmp_path):
     assert local_files(cfg) == [tmp_path / name for name in ("train.csv", "test.csv", "rows.py")]
 
 
-def test_folder_from_save_to_disk(tmp_path):
-    splits = {s: datasets.Dataset.from_list([json.loads(content(s))]) for s in ("train", "test")}
-    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
-    assert questions(str(tmp_path / "saved")) == ["train"]
-    assert questions(str(tmp_path / "saved"), for_eval=True) == ["test"]
-    assert questions(str(tmp_path / "saved/test")) == ["test"]
-
-
-def test_folder_without_data_says_what_it_may_hold(tmp_path):
+def test_a_folder_with_no_file_that_we_read_says_what_it_may_hold(tmp_path):
+    rows = datasets.Dataset.from_list([json.loads(content("a"))])
+    datasets.DatasetDict(train=rows).save_to_disk(tmp_path / "saved")
     (tmp_path / "empty").mkdir()
-    with pytest.raises(UserError, match="A folder must hold files of these types"):
-        questions(str(tmp_path / "empty"))
+    for folder in ("saved", "saved/train", "empty"):
+        with pytest.raises(UserError, match=r"holds no file of these types: \.jsonl"):
+            questions(str(tmp_path / folder))
 
 
 def test_short_name_downloads_only_its_own_config_and_split(hub):
@@ -332,24 +315,13 @@ def test_a_part_of_a_download_does_not_pass_for_the_whole(hub, monkeypatch):
     snapshot_download("someone/sums", repo_type="dataset", ignore_patterns="train_b.csv")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert questions("someone/sums", for_eval=True) == ["test.csv"]
-    with pytest.raises(UserError, match=r"HF_HUB_OFFLINE is set\. First run `hf download someone"):
-        questions("someone/sums")
-
-
-def test_offline_the_cache_of_datasets_serves_only_the_config_that_it_holds(tmp_path):
-    (tmp_path / "sums/fr").mkdir(parents=True)
-    (tmp_path / "sums/fr/train.jsonl").write_bytes(content("fr"))
-    (tmp_path / "sums/README.md").write_text(f"---\n{json.dumps({'configs': CARD[1:]})}\n---\n")
-    datasets.load_dataset(str(tmp_path / "sums"), "fr")
-    (tmp_path / "cache/sums").rename(tmp_path / "cache/someone___sums")
-    assert questions("someone/sums:fr") == ["fr"]
-    with pytest.raises(UserError, match=r"for config 'default'.*\['fr'\]"):
+    with pytest.raises(UserError, match=r"Cannot load the dataset .*`hf download`"):
         questions("someone/sums")
 
 
 def test_gated_dataset_says_how_to_get_in(hub):
     hub.files, hub.gated = {"train.csv": content("train.csv")}, True
-    with pytest.raises(UserError, match=r"It is gated: .*hf auth login"):
+    with pytest.raises(UserError, match="gated one needs `hf auth login`"):
         questions("someone/sums")
 
 

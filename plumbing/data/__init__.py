@@ -8,13 +8,14 @@ import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
-from plumbing.data import order
+from plumbing.data import curriculum, order
 from plumbing.data.identity import Identity, problem_key
 from plumbing.data.loading import ProblemSet, load_problems
-from plumbing.data.sources import python_rows, source_files
+from plumbing.data.sources import local_files, python_rows
 from plumbing.messages import UserError, choices, say
 from plumbing.training.chat import Chat
 from plumbing.training.protocols import Groups, Problem
@@ -106,16 +107,15 @@ class Data:
         if found.columns:
             taken = [f"{role} from {' + '.join(names)}" for role, names in found.columns.items()]
             say(f"Columns of {found.name}: {'; '.join(taken)}.")
-        limit = self._limit
-        problems = fitting(found.problems, self._task, self._chat, limit)
+        problems = fitting(found.problems, self._task, self._chat, self._limit)
         if not problems:
             raise UserError(
-                f"Every prompt of {source} has more than {limit} tokens. "
+                f"Every prompt of {source} has more than {self._limit} tokens. "
                 "Raise --max-prompt-tokens and --max-model-len."
             )
         dropped = self.dropped.setdefault(found.name, Counter())
         dropped.update(found.dropped)
-        dropped[f"prompt over {limit} tokens"] += len(found.problems) - len(problems)
+        dropped[f"prompt over {self._limit} tokens"] += len(found.problems) - len(problems)
         return found._replace(problems=problems)
 
     def _read_eval_sets(self) -> list[Problem]:
@@ -144,25 +144,21 @@ class Data:
                 )
 
     def _check_prompts_fit(self) -> None:
-        for problems in (self.train, *self.eval_sets.values()):
-            too_long = len(problems) - len(fitting(problems, self._task, self._chat, self._limit))
-            if too_long:
-                raise UserError(
-                    f"{too_long:,} of the run's prompts now have more than {self._limit} tokens. "
-                    "Raise --max-prompt-tokens and --max-model-len, or start a new run."
-                )
+        problems = list(chain(self.train, *self.eval_sets.values()))
+        too_long = len(problems) - len(fitting(problems, self._task, self._chat, self._limit))
+        if too_long:
+            raise UserError(
+                f"{too_long:,} of the run's prompts now have more than {self._limit} tokens. "
+                "Raise --max-prompt-tokens and --max-model-len, or start a new run."
+            )
 
     def _check_and_announce(self) -> None:
-        evaluated = []
-        for problems in self.eval_sets.values():
-            evaluated += problems
+        evaluated = list(chain(*self.eval_sets.values()))
         for column in self._cfg.eval_by:
             check_column(column, evaluated, "--eval-by, in --holdout and --eval-data")
             count = len({str(problem.get(column)) for problem in evaluated})
             if count > MAX_GROUPS:
-                raise UserError(
-                    f"--eval-by {column} has {count:,} values, and may have {MAX_GROUPS}."
-                )
+                raise UserError(f"--eval-by {column} has {count:,} values, over {MAX_GROUPS}.")
         self.example = self._chat.encode(self._task.build_prompt(self.train[0], []))
         # A broken reward, or a sandbox that cannot isolate, shows now and not after the start-up.
         self._task.rehearse(self.train[0], "I do not know.")
@@ -176,8 +172,6 @@ class Data:
 
     def pass_rates(self, sample: Callable[..., Groups] | None) -> PassRates:
         """Those in the file that --curriculum names, or else measured by sampling groups."""
-        from plumbing.data import curriculum
-
         if self._cfg.curriculum not in ("", "measure"):
             return curriculum.read_pass_rates(Path(self._cfg.curriculum))
         assert sample
@@ -185,8 +179,6 @@ class Data:
         return dict(zip(keys, curriculum.measure(self.train, sample)))
 
     def follow_curriculum(self, rates: PassRates) -> None:
-        from plumbing.data import curriculum
-
         found = [rates.get(problem_key(problem, self._task.layout)) for problem in self.train]
         levels = curriculum.by_level(found)
         if not any(levels):
@@ -206,21 +198,11 @@ class Data:
         """Batch 1, 2 and so on, without end. A curriculum follows `step`, by default the same."""
         count, seed, steps = self._cfg.prompts_per_step, self._cfg.seed, self._cfg.steps
         if self._levels:
-            from plumbing.data import curriculum
-
             progress = (min(step or batch, steps) - 1) / max(1, steps - 1)
             drawn = curriculum.by_difficulty(self._levels, count, seed, batch, progress)
         else:
             drawn = order.shuffled(len(self.train), count, seed, batch)
         return [self.train[number] for number in drawn]
-
-
-def local_files(cfg: Any) -> list[Path]:
-    """The files on this disk that a run's problems come from."""
-    files = source_files(cfg.data, for_eval=False)
-    for source in (*cfg.eval_data, *cfg.decontaminate):
-        files += source_files(source, for_eval=True)
-    return list(dict.fromkeys(files))
 
 
 def fitting(problems: Sequence[Problem], task: Task, chat: Chat, limit: int) -> list[Problem]:
@@ -245,9 +227,7 @@ def fitting(problems: Sequence[Problem], task: Task, chat: Chat, limit: int) -> 
 
 
 def check_column(name: str, problems: Sequence[Problem], where: str) -> None:
-    known: dict[str, None] = {}
-    for problem in problems:
-        known.update(dict.fromkeys(problem))
+    known = set().union(*problems)
     if name not in known:
-        remedy = choices(name, known) if known else "There is no problem."
+        remedy = choices(name, sorted(map(str, known))) if known else "There is no problem."
         raise UserError(f"{where}: there is no column {name}. {remedy}")

@@ -13,7 +13,8 @@ from plumbing.messages import UserError
 
 Cells = list[str]
 
-NAME = re.compile(r"#|[^\W\d].{0,100}")
+NAME = re.compile(r"#|\d*[^\W\d].{0,100}")
+REMARK = re.compile("# |sep=|```")  # a comment, Excel's note of the delimiter, or a chat's fence
 MAX_TITLE_ROWS = 10
 
 
@@ -21,9 +22,6 @@ def read_csv(lines: Iterator[str], name: str) -> list[Row]:
     csv.field_size_limit(values.MAX_ROW_SIZE)
     start = list(islice(lines, 200))
     lines = chain(start, lines)
-    if start and start[0].startswith("```"):  # pasted from a chat
-        lines = map(_without_fence, lines)
-        start = list(map(_without_fence, start))
 
     rows, where = [], f"{name}, line 1"
     try:
@@ -41,12 +39,10 @@ def read_csv(lines: Iterator[str], name: str) -> list[Row]:
             cells += [""] * (len(names) - len(cells))
             # Joined files repeat their header. With one column, that is a value like any other.
             is_header = len(names) > 1 and all(tidy(c[:200]) == n for c, n in zip(cells, names))
-            if _width(cells) and not is_header:
+            if _width(cells) and not is_header and cells[0] != "```":
                 rows.append({column: cell for column, cell in zip(names, cells) if column})
             where = f"{name}, line {reader.line_num + 1}"
     except csv.Error as error:
-        if "field limit" in str(error):
-            raise UserError(f"{where}: {values.too_large()}") from None
         raise UserError(
             f"{where}: {error}. A value that starts with a double quote must end with one, and "
             "each double quote inside it must be doubled."
@@ -58,10 +54,6 @@ def read_csv(lines: Iterator[str], name: str) -> list[Row]:
         if column != "answer":
             _convert_column(rows, column)
     return rows
-
-
-def _without_fence(line: str) -> str:
-    return "\n" if line.startswith("```") else line
 
 
 def _convert_column(rows: list[Row], name: str) -> None:
@@ -84,61 +76,42 @@ def _find_header(lines: list[str], default: str) -> tuple[str, int, bool]:
     lines = [line[:100_000] for line in lines]
     found = []
     for delimiter in ",;\t|":
-        records = list(csv.reader(lines, delimiter=delimiter))
-        for index in _possible_headers(records, delimiter == default):
-            header = records[index]
-            rank = (_usual(header) < 2, not _fits(records, index), index, -len(_names(header)))
+        records = list(csv.reader(lines, delimiter=delimiter)) or [[]]
+        index = _header_index(records)
+        header = records[index]
+        if len(_names(header)) > 1 or delimiter == default:
+            is_table = len(_names(header)) > 1 and _fits(records, index)
+            rank = (-_usual(header), not is_table, index, -len(_names(header)))
             found.append((rank, delimiter, index, _is_padded(header)))
-    if found:
-        return min(found)[1:]
-    return default, _lone_header(lines), False
+    return min(found)[1:]
 
 
-def _possible_headers(records: list[Cells], is_default: bool) -> Iterator[int]:
-    """Rows of several names with only a title above them, down to the first that heads a table."""
-    is_first = True
-    title_width = 0  # a title has fewer cells than its header, or a gap below
-    past_header = False
-    for index, cells in enumerate(records[:MAX_TITLE_ROWS]):
-        names = _names(cells)
-        below = records[index + 1] if index + 1 < len(records) else []
-        fits = _fits(records, index)
-        is_sentence = _is_padded(cells) and not _usual(cells)
-        under_title = fits and len(names) > title_width and not past_header and not is_sentence
-        is_names = len(names) > 1 and all(map(NAME.fullmatch, names[:2]))
-        if is_names and (is_first or under_title or _usual(cells) > 1):
-            yield index
-            is_wide_title = _is_phrase(names[0]) and _usual(below) > 1
-            if fits and _width(below) and not is_wide_title:
-                return
-        plain = all(name.isidentifier() and name.islower() for name in names)
-        if _usual(cells) or (plain and len(names) > (1 if is_default else 0)):
-            past_header = True
-        title_width = max(title_width, len(names)) if names else 0
-        is_first = is_first and not _width(cells)
-
-
-def _lone_header(lines: list[str]) -> int:
-    """In a file of one column, what stands first is its name, unless it reads like a title."""
-    texts = ["".join(cells).strip() for cells in islice(csv.reader(lines), MAX_TITLE_ROWS)]
-    filled = [index for index, text in enumerate(texts) if re.match(r"(?!# |sep=).", text)]
-    if not filled:
-        return 0
-    first = filled[0]
-    if tidy(texts[first]) in USUAL_COLUMNS:
-        return first
-    for index in filled[1:4]:
-        after_gap = not texts[index - 1]
-        is_usual = tidy(texts[index]) in USUAL_COLUMNS
-        if " " in texts[first] and after_gap and NAME.fullmatch(texts[index]):
+def _header_index(records: list[Cells]) -> int:
+    """The first row that reads like the names of the columns below it. A title may come first."""
+    filled = [index for index, cells in enumerate(records[:MAX_TITLE_ROWS]) if _names(cells)]
+    for index in filled:
+        names = _names(records[index])
+        is_plain = len(names) > 1 and all(name.isidentifier() and name.islower() for name in names)
+        if is_plain or _usual(names):
             return index
-        if is_usual and (after_gap or (index == filled[1] and _is_phrase(texts[first]))):
+        is_first = index == 0 or index - 1 not in filled  # or the first below a gap
+        is_names = all(map(NAME.fullmatch, names[:2])) and not _is_padded(records[index])
+        if (is_first or is_names) and _fits(records, index) and not _is_title(records[index:]):
             return index
-    return first
+    return filled[0] if filled else 0
+
+
+def _is_title(records: list[Cells]) -> bool:
+    """Of the first. A lone cell needs two of: several words, a gap below, a known name below."""
+    names, below = _names(records[0]), records[1:3]
+    known = _usual(next(filter(_width, below), []))  # in the next row that is not blank
+    if len(names) > 1:
+        return " " in names[0] and known > 1
+    return sum([" " in names[0], not all(map(_width, below)), known > 0]) >= 2
 
 
 def _names(cells: Cells) -> Cells:
-    if cells and cells[0].startswith("# "):  # a comment
+    if cells and REMARK.match(cells[0]):
         return []
     return [cell.strip(' "') for cell in cells if cell.strip()]
 
@@ -152,10 +125,6 @@ def _fits(records: list[Cells], index: int) -> bool:
     width = _width(records[index])
     below = [cells for cells in records[index + 1 :] if _width(cells)]
     return 2 * sum(_width(cells) <= width <= len(cells) for cells in below) > len(below)
-
-
-def _is_phrase(text: str) -> bool:
-    return " " in text and not text[0].islower()
 
 
 def _is_padded(cells: Cells) -> bool:

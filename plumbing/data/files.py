@@ -3,7 +3,7 @@
 import io
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,76 +15,52 @@ from xopen import xopen
 from plumbing.data import values
 from plumbing.data.csv_rows import read_csv
 from plumbing.data.json_rows import read_json
-from plumbing.data.names import SUFFIXES, file_type, is_data, split_named
+from plumbing.data.names import SUFFIXES, file_type, is_data
 from plumbing.data.values import Row
 from plumbing.messages import UserError, say, shorten
 
 ENCODINGS = "utf-8 utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be gb18030 big5".split()
 ENCODINGS += [f"cp{number}" for number in (874, 932, 949, *range(1250, 1258))]
-# Lone accents and signs fit many code pages: chardet takes the × of a times table for Thai.
-LEAD: dict[str | None, float] = {"Windows-1252": 0.035}
-LEAST_CONFIDENCE = 0.005  # below it, chardet takes a few kanji for Arabic
-CHUNK = 2**20  # bytes
+LEAST_CONFIDENCE = 0.03  # below it, chardet takes a lone × for Hebrew, and a few kanji for Arabic
+SAMPLE_BYTES = 200_000  # a multiple of 4, or chardet takes UTF-32 for UTF-16
 BATCH_ROWS = 1_000
 TOOL = re.compile("tool|function|properties")  # in the name of a field that holds tools or calls
 
 
 def read_rows(path: Path) -> Iterator[Row]:
     try:
-        _check_is_no_pointer(path)
-        if path.suffix.lower() == ".zip":
-            yield from _zipped_rows(path)
-        else:
-            with xopen(path, "rb", threads=0) as file:
-                yield from _rows(file, str(path))
+        with path.open("rb") as raw:
+            if raw.read(100).startswith(b"version https://git-lfs"):
+                raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        file, name = _open(path)
+        with file:
+            is_parquet = file_type(name) == ".parquet"
+            yield from _parquet_rows(file, name) if is_parquet else _text_rows(file, name)
     except UnicodeError:
-        raise UserError(f"{path} is not text in one known encoding. Save it as UTF-8.") from None
-    except MemoryError:
-        raise UserError(f"{path} does not fit in memory. Save a part of it as JSONL.") from None
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{path} is not a whole Parquet file: {error}") from None
+        raise UserError(f"Cannot tell the encoding of {path}. Save it as UTF-8.") from None
     except UserError:
         raise
-    except Exception as error:  # each decompressor has a type of its own
-        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', '') or error}.") from None
+    except Exception as error:  # each format and decompressor has a type of its own
+        cause = getattr(error, "strerror", "") or str(error) or type(error).__name__
+        raise UserError(f"Cannot read {path}: {cause}.") from None
 
 
-def _check_is_no_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(100).startswith(b"version https://git-lfs"):
-            raise UserError(f"{path} is a Git LFS pointer, and not the data. Run `git lfs pull`.")
-
-
-def _zipped_rows(path: Path) -> Iterator[Row]:
+def _open(path: Path) -> tuple[Any, str]:
+    """The unpacked bytes, and the name that tells their format."""
+    if path.suffix.lower() != ".zip":
+        return xopen(path, "rb", threads=0), str(path)
     with zipfile.ZipFile(path) as archive:
-        names = sorted(n for n in archive.namelist() if is_data(n) and n.lower().endswith(SUFFIXES))
-        if not names:
-            raise UserError(f"{path} holds no file of these types: {', '.join(SUFFIXES)}.")
-        if len({split_named(Path(name)) for name in names}) > 1:
-            raise UserError(f"{path} holds several splits. Unpack it, and pass the folder.")
-        for name in names:
-            try:
-                file = archive.open(name)
-            except RuntimeError as error:  # a password, or a compression that Python lacks
-                raise UserError(f"Cannot read {path} ({error}). Unpack it first.") from None
-            yield from _rows(file, f"{path}/{name}")
+        names = list(filter(is_data, archive.namelist()))
+        if len(names) != 1:
+            raise UserError(f"{path} holds {len(names)} data files. Unpack it, and pass a folder.")
+        return archive.open(names[0]), f"{path}/{names[0]}"
 
 
-def _rows(file: Any, name: str) -> Iterator[Row]:
-    kind = file_type(name)
-    records: Iterable[Any]
-    if kind == ".parquet":
-        source = file if isinstance(file, io.BufferedReader) else io.BytesIO(file.read())
-        table = pyarrow.parquet.ParquetFile(source, pre_buffer=False)
-        yield from arrow_rows(table.iter_batches(BATCH_ROWS), name)
-        return
-    if kind in (".csv", ".tsv"):
-        records = read_csv(_lines(file, name), name)
-    elif kind in SUFFIXES:
-        records = read_json(_lines(file, name), name)
-    else:
+def _text_rows(file: Any, name: str) -> Iterator[Row]:
+    if file_type(name) not in SUFFIXES:
         raise UserError(f"Cannot read {name}. Save it as one of: {', '.join(SUFFIXES)}.")
-    for number, record in enumerate(records, 1):
+    read = read_csv if file_type(name) in (".csv", ".tsv") else read_json
+    for number, record in enumerate(read(_lines(file, name), name), 1):
         where = f"{name}, row {number}"
         if not isinstance(record, dict):
             raise UserError(f'{where}: a row must be an object, such as {{"column": "value"}}.')
@@ -92,8 +68,10 @@ def _rows(file: Any, name: str) -> Iterator[Row]:
         yield dict(zip(values.column_names(record, where), record.values()))
 
 
-def arrow_rows(batches: Iterable[Any], where: str) -> Iterator[Row]:
+def _parquet_rows(file: Any, where: str) -> Iterator[Row]:
     """Only one batch at a time becomes Python objects."""
+    source = file if isinstance(file, io.BufferedReader) else io.BytesIO(file.read())
+    batches = pyarrow.parquet.ParquetFile(source, pre_buffer=False).iter_batches(BATCH_ROWS)
     for done, batch in enumerate(batches):
         columns = {}
         for name, column in zip(values.column_names(batch.schema.names, where), batch.columns):
@@ -134,30 +112,22 @@ def _lines(file: Any, name: str) -> Iterator[str]:
     for number, line in enumerate(iter(next_line, ""), 1):
         # A .json file may be a single line of many rows. There, the limit is for each string.
         if len(line) > values.MAX_ROW_SIZE and not (file_type(name) == ".json" and '"' in line):
-            raise UserError(f"{name}, line {number}: {values.too_large()}")
+            raise UserError(f"{name}, line {number}: {values.TOO_LARGE}")
         yield line.removeprefix("\ufeff")  # `cat` leaves one at each seam
 
 
 def _encoding(file: Any, name: str) -> str:
-    sample = file.read(CHUNK)
-    while sample and sample.isascii() and b"\0" not in sample:  # the first accent may come late
-        sample = file.read(CHUNK)
-    sample += file.read(CHUNK)
-
-    if b"\0" not in sample:  # or it is UTF-16 or UTF-32
-        sample = b"".join(line for line in sample.splitlines(True) if not line.isascii())
-        # UTF-8 with a stray byte is refused. As a code page, every other sign would be garbled.
-        signs = [sign for sign in sample.decode(errors="replace") if sign > "\x7f"]
-        if 2 * signs.count("\ufffd") <= len(signs):
-            return "utf-8"
-    guesses = chardet.detect_all(
-        sample, ignore_threshold=True, include_encodings=ENCODINGS, prefer_superset=True
-    )
-    if not re.search(rb"[\x80-\xff]{3}", sample):  # no word of another script
-        guesses.sort(key=lambda guess: -guess["confidence"] - LEAD.get(guess["encoding"], 0))
-    elif guesses[0]["confidence"] < LEAST_CONFIDENCE:
+    """chardet's guess. It is shown no line of plain ASCII, since English would outvote the rest."""
+    sample = b""
+    for line in iter(partial(file.readline, SAMPLE_BYTES // 2), b""):
+        if not line.isascii() or 4 * line.count(0) > len(line):  # UTF-16 is full of zeros
+            sample += line
+        if len(sample) > SAMPLE_BYTES:
+            break
+    guess = chardet.detect(sample[:SAMPLE_BYTES], include_encodings=ENCODINGS, prefer_superset=True)
+    if guess["confidence"] < LEAST_CONFIDENCE:
         raise UnicodeError
-    encoding = guesses[0]["encoding"] or "utf-8"
+    encoding = guess["encoding"] or "utf-8"
     if not encoding.lower().startswith("utf"):
         example = shorten(sample.splitlines()[0].decode(encoding, "replace").strip(), 100)
         say(f"{name} is not UTF-8, and is read as {encoding}: {example}")

@@ -5,19 +5,15 @@ import json
 import pprint
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cache
-from itertools import cycle, islice
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, cycle, islice
+from typing import Any
 
 from plumbing.data import layouts
 from plumbing.data.layouts import ID_COLUMN, one_spaced
 from plumbing.messages import UserError
 from plumbing.training.protocols import Problem
 from plumbing.training.tasks import Task
-
-T = TypeVar("T")
-_layout = cache(layouts.load)
 
 
 def digest(text: str) -> str:
@@ -39,16 +35,16 @@ def spelled(value: Any) -> str:
         return beyond_json(value)
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def grouped(problems: Iterable[Problem], key: Callable[[Problem], str]) -> dict[str, list[Problem]]:
     groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
+    for problem in problems:
+        groups[key(problem)].append(problem)
+    return groups
 
 
 def problem_key(problem: Problem, layout: str | None = None) -> str:
     """A problem's name in files of scores. No seed or wording of the prompt changes it."""
-    return digest(_layout(layout).identity(problem) if layout else spelled(problem))
+    return digest(layouts.load(layout).identity(problem) if layout else spelled(problem))
 
 
 def _answer(problem: Problem) -> str:
@@ -71,32 +67,24 @@ class Identity:
         self._task, self._turns = task, turns
         self._layout = task.layout if task else layout
         self._secrets: dict[str, list[str]] = {}  # by prompt, the columns that tell games apart
-        self._prompts: dict[int, tuple[str, Problem]] = {}  # by id(), so the problem is kept alive
         self._among_others: set[str] = set()  # the prompts of sets that have several
         self._random = False  # a prompt that changes from call to call says nothing
 
-    def _messages(self, problem: Problem) -> list[Any]:
-        return self._task.build_prompt(problem, []) if self._task and not self._random else []
-
     def _prompt(self, problem: Problem) -> str:
-        if id(problem) not in self._prompts:
-            messages = self._messages(problem)
-            words = [{**m, "content": one_spaced(m.get("content") or "")} for m in messages]
-            self._prompts[id(problem)] = digest(spelled(words)), problem
-        return self._prompts[id(problem)][0]
+        messages = self._task.build_prompt(problem, []) if self._task and not self._random else []
+        words = [{**m, "content": one_spaced(m.get("content") or "")} for m in messages]
+        return digest(spelled(words))
 
     def learn(self, problems: Sequence[Problem]) -> None:
         """Find the prompts that hide a secret, and the columns that hold it."""
         if self._layout or not self._task:
             return
-        if any(self._messages(p) != self._messages(p) for p in islice(cycle(problems), 50)):
+        if any(self._prompt(p) != self._prompt(p) for p in islice(cycle(problems), 50)):
             self._random = True
-            self._prompts.clear()
         groups = grouped(problems, self._prompt)
         if len(groups) > 1:
-            self._among_others.update(self._prompt(group[0]) for group in groups)
-        for group in groups:
-            prompt = self._prompt(group[0])
+            self._among_others.update(groups)
+        for prompt, group in groups.items():
             alone = prompt not in self._among_others
             if len(group) == 1 or (self._turns == 1 and not alone):
                 continue
@@ -109,7 +97,7 @@ class Identity:
 
     def key(self, problem: Problem) -> str:
         if self._layout:
-            return _layout(self._layout).identity(problem)
+            return layouts.load(self._layout).identity(problem)
         if not self._task:  # with no prompt to go by, any other column may make another problem
             return _without_ids(problem, also="answer")
         prompt = self._prompt(problem)
@@ -118,21 +106,16 @@ class Identity:
     def distinct(self, problems: list[Problem], dropped: Counter[str]) -> list[Problem]:
         """The first copy of each problem. Where copies disagree on the answer, trust none."""
         kept = []
-        for group in grouped(problems, self.key):
+        for group in grouped(problems, self.key).values():
             if len(group) == 1:
                 kept += group
-            elif self._conflict(group):
+            elif len(set(map(_answer, group))) > 1:
                 dropped["conflicting answers"] += len(group)
             else:
-                firsts = [copies[0] for copies in grouped(group, self._variant)]
+                firsts = [copies[0] for copies in grouped(group, self._variant).values()]
                 dropped["duplicate"] += len(group) - len(firsts)
                 kept += firsts
         return kept
-
-    def _conflict(self, group: list[Problem]) -> bool:
-        # To a user's task, the spaces may be the question: "#  #" and "# #" are no conflict.
-        alike = [group] if self._layout else grouped(group, lambda p: spelled(self._messages(p)))
-        return any(len(set(map(_answer, copies))) > 1 for copies in alike)
 
     def _variant(self, problem: Problem) -> str:
         """With no answer, a user's reward may read any column. Rows that differ in one all stay."""
@@ -146,7 +129,7 @@ class Identity:
         self, problems: list[Problem], count: int | None, layout: str | None = None
     ) -> tuple[list[Problem], list[Problem]]:
         """Split into (train, held out) by the smallest keys. `layout` is the one that read them."""
-        groups = grouped(problems, self.key)
+        groups = list(grouped(problems, self.key).values())
         groups.sort(key=lambda group: problem_key(group[0], layout or self._layout))
         if count is None:
             count = min(100, len(groups) // 10)
@@ -155,8 +138,6 @@ class Identity:
                 f"Cannot hold out {count} of {len(groups)} distinct problems and train on the "
                 "rest. Change --holdout, or turn it off with --holdout 0."
             )
-        gone: set[int] = set()
-        for group in groups[:count]:
-            gone.update(map(id, group))
+        gone = set(map(id, chain(*groups[:count])))
         train = [problem for problem in problems if id(problem) not in gone]
         return train, [group[0] for group in groups[:count]]

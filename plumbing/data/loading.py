@@ -1,13 +1,12 @@
 """From one source to its problems: read its rows, apply the layout, and drop the copies."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from plumbing.data import layouts
 from plumbing.data.identity import Identity
-from plumbing.data.layouts import Columns, Layout, Row
-from plumbing.data.names import Source
+from plumbing.data.layouts import ID_COLUMN, Columns, Layout, Row
 from plumbing.data.sources import find_source, source_rows
 from plumbing.data.values import own_rows, plain_newlines
 from plumbing.messages import UnusableRow, UserError
@@ -49,86 +48,66 @@ def load_problems(
     remedy = ""
     rows = source_rows(found, for_eval)
     if layout:
-        if not keep_repeats and not found.is_python:
-            rows = _without_repeats(rows, dropped)
-        remedy = _own_reader(source, found, layout, for_eval)
-        problems, columns = _apply(layouts.load(layout), rows, source, dropped, remedy)
+        rows = list(rows) if keep_repeats or found.is_python else _without_repeats(rows, dropped)
+        remedy = _own_reader(str(found.path or source), layout, for_eval) if rows else ""
+        try:
+            problems, columns = _apply(layouts.load(layout), rows, source, dropped)
+        except UserError as error:
+            raise UserError(f"{source}: {error}{remedy}") from None
     elif found.is_python:
         problems = list(rows)
     else:
         problems = own_rows(rows, source, dropped)
 
-    if layout and not keep_repeats:
-        problems = Identity(layout=layout).distinct(problems, dropped)
     same.learn(problems)
-    if not layout and not keep_repeats:
-        problems = same.distinct(problems, dropped)
-    if layout and not for_eval:
-        problems = _without_reserved(layout, problems, dropped)
+    rule = Identity(layout=layout) if layout else same
+    if not keep_repeats:
+        problems = rule.distinct(problems, dropped)
+    reserved = getattr(layouts.load(layout), "reserved", None) if layout else None
+    if layout and reserved and not for_eval:
+        kept = rule.outside(problems, reserved(problems))
+        dropped[f"kept for the {layout.title()} table"] += len(problems) - len(kept)
+        problems = kept
     if not problems:
         reasons = ", ".join(f"{reason}: {count}" for reason, count in (+dropped).items())
-        if not reasons:
-            raise UserError(f"{source} has no usable rows (it is empty).")
-        raise UserError(f"{source} has no usable rows ({reasons}).{remedy}")
+        raise UserError(f"{source} has no usable rows ({reasons or 'it is empty'}).{remedy}")
     return ProblemSet(found.name, problems, +dropped, layout, columns)
 
 
-def _own_reader(spec: str, source: Source, layout: str, for_eval: bool) -> str:
+def _own_reader(source: str, layout: str, for_eval: bool) -> str:
     """The end of a refusal: the lines of Python that would give the layout what it needs."""
-    if source.is_python or (source.layout and not source.path):  # Python already, or one of ours
-        return ""
     needed = layouts.load(layout).NEEDS.partition(",")[0].split(" and ")
     fields = ", ".join(f"{name!r}: row['...']" for name in needed)
-    return OWN_READER.format(source=str(source.path or spec), for_eval=for_eval, fields=fields)
+    return OWN_READER.format(source=source, for_eval=for_eval, fields=fields)
 
 
 def _without_repeats(rows: Iterable[Row], dropped: Counter[str]) -> list[Row]:
     """A shortcut for rows that are exact copies, as 99% of DAPO's 1.8 million are."""
-    seen = set()
-    kept = []
+    kept: dict[int, Row] = {}
     for row in rows:
-        mark = hash(repr(row))
-        if mark in seen:
-            dropped["duplicate"] += 1
-        else:
-            seen.add(mark)
-            kept.append(row)
-    return kept
+        first = kept.setdefault(hash(repr(row)), row)
+        dropped["duplicate"] += first is not row
+    return list(kept.values())
 
 
 def _apply(
-    layout: Layout, rows: Iterable[Row], source: str, dropped: Counter[str], remedy: str
+    layout: Layout, rows: list[Row], source: str, dropped: Counter[str]
 ) -> tuple[list[Problem], Columns]:
     """The rows as problems, and the columns that were read."""
-    waiting = deque(map(plain_newlines, rows))
-    if not waiting:
+    if not rows:
         return [], {}
-    if isinstance(rows, list):
-        rows.clear()  # so that each row's memory is freed as it becomes a problem
-    try:
-        columns = layout.find_columns(list(waiting))
-    except UserError as error:
-        raise UserError(f"{source}: {error}{remedy}") from None
+    columns = layout.find_columns(rows)
     if not all(columns.values()):
-        raise UserError(
-            f"{source} has the columns {', '.join(waiting[0]) or '(none)'}, and the task needs "
-            f"{layout.NEEDS}. Rename or add columns.{remedy}"
-        )
+        names = ", ".join(rows[0]) or "(none)"
+        raise UserError(f"it has the columns {names}, and the task needs {layout.NEEDS}.")
     problems = []
-    while waiting:
+    for row in rows:
         try:
-            problems.append(layout.to_problem(waiting.popleft(), columns))
+            problems.append(layout.to_problem(plain_newlines(row), columns))
         except UnusableRow as error:
             dropped[error.args[0]] += 1
-    if hasattr(layout, "warn"):
-        layout.warn(problems, source)
+    if hasattr(layout, "check"):
+        used = set().union(*columns.values())
+        unused = [name for name in rows[0] if name not in used and not ID_COLUMN.fullmatch(name)]
+        layout.check(problems, unused, source)
     return problems, columns
-
-
-def _without_reserved(name: str, problems: list[Problem], dropped: Counter[str]) -> list[Problem]:
-    layout = layouts.load(name)
-    if not hasattr(layout, "reserved"):
-        return problems
-    kept = Identity(layout=name).outside(problems, layout.reserved(problems))
-    dropped[f"kept for the {name.title()} table"] += len(problems) - len(kept)
-    return kept

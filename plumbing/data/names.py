@@ -1,4 +1,4 @@
-"""What a name says: the dataset of a short name, and the type and split of a file."""
+"""What a name says: the dataset of a short name, and the type of a file."""
 
 import re
 import tomllib
@@ -7,12 +7,7 @@ from typing import NamedTuple
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
-NOT_DATA = re.compile(r"(?i)(.*/)?(\.|__.*/|(config|metadata|dataset_infos?)\.json$)")
-SPLIT_WORDS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
-}
+NOT_DATA = re.compile(r"(?i)(.*/)?(\.|__.*/|(config|metadata|state|dataset_(infos?|dict))\.json$)")
 
 
 class Source(NamedTuple):
@@ -44,13 +39,5 @@ def file_type(name: str | Path) -> str:
 
 def is_data(name: str) -> bool:
     """Whether a file of a folder or an archive holds rows."""
-    known = file_type(name) in SUFFIXES or name.lower().endswith((".zip", ".arrow"))
+    known = file_type(name) in SUFFIXES or name.lower().endswith(".zip")
     return known and not NOT_DATA.match(name)
-
-
-def split_named(path: Path) -> str:
-    """The split that a word in the path names, if any."""
-    # A whole name counts first, as in train/test_cases.csv, and the inner one before the outer.
-    parts = [part.lower().split(".")[0] for part in reversed(path.parts)]
-    words = parts + re.findall("[a-z]+", " ".join([path.name.lower(), *parts]))
-    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), "")

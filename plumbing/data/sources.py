@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from plumbing.data import layouts
 from plumbing.data.names import PACKED, SOURCES, SUFFIXES, Source, file_type, unpacked
@@ -13,8 +16,6 @@ from plumbing.training.modules import load_file
 
 def find_source(spec: str, layout: str | None) -> Source:
     """Resolve a short name, a file, a folder, NAME=FILE or HUB_ID[:CONFIG[:SPLIT]]."""
-    if layout:
-        layouts.load(layout)  # so that a misspelt LAYOUT is not blamed on the data
     source = SOURCES.get(f"{layout}-builtin") if spec == "builtin" else resolve(spec)
     if source and (not layout or source.layout in (layout, None)):
         return source
@@ -55,30 +56,30 @@ def resolve(spec: str) -> Source | None:
 def source_rows(source: Source, for_eval: bool) -> Iterable[Row]:
     if source.path and source.is_python:
         return python_rows(source.path)
-    if source.path:
-        from plumbing.data.files import read_rows
-
-        return read_rows(source.path)
-    if source.layout and source.generator:
+    if source.layout and source.generator and not source.path:
         return getattr(layouts.load(source.layout), source.generator)()
-    from plumbing.data.hub import dataset_rows
+    from plumbing.data.files import read_rows
 
-    return dataset_rows(source, for_eval)
+    return chain.from_iterable(map(read_rows, _files(source, for_eval)))
 
 
-def source_files(spec: str, for_eval: bool) -> list[Path]:
-    """The local files that a source is read from, less any that are gone."""
-    try:
-        source = resolve(spec)
-        if source and source.path:
-            return [source.path.resolve()] if source.path.is_file() else []
-        if source and Path(source.hub_id).is_absolute():
-            from plumbing.data.hub import folder_files
+def _files(source: Source, for_eval: bool) -> list[Path]:
+    if source.path:
+        return [source.path]
+    from plumbing.data.hub import dataset_files
 
-            return folder_files(source, for_eval)
-    except UserError:
-        pass
-    return []
+    return dataset_files(source, for_eval)
+
+
+def local_files(cfg: Any) -> list[Path]:
+    """The files on this disk that a run's problems come from, less any that are gone."""
+    found: list[Path] = []
+    for place, spec in enumerate([cfg.data, *cfg.eval_data, *cfg.decontaminate]):
+        with suppress(UserError):
+            source = resolve(spec)
+            if source and (source.path or Path(source.hub_id).is_absolute()):
+                found += map(Path.resolve, _files(source, for_eval=place > 0))
+    return [path for path in dict.fromkeys(found) if path.is_file()]
 
 
 def python_rows(path: str | Path) -> list[Row]:

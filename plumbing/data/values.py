@@ -15,7 +15,7 @@ Row = dict[str, Any]
 
 MAX_ROW_SIZE = 128 * 2**20  # characters; the large rows are code problems with their tests
 MAX_NESTING = 64
-TOO_DEEP = f"lists and objects may nest at most {MAX_NESTING} deep. Flatten it."
+TOO_LARGE = f"a row may hold at most {MAX_ROW_SIZE:,} characters. Remove or shorten it."
 # Names that help to tell a header from a title, and a lone row from a table.
 USUAL_COLUMNS = {"word", "problem", "question", "prompt", "answer", "nums", "target"}
 NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
@@ -42,10 +42,6 @@ def column_names(cells: Iterable[str], where: str) -> list[str]:
     return names
 
 
-def too_large() -> str:
-    return f"a row may hold at most {MAX_ROW_SIZE:,} characters. Remove or shorten it."
-
-
 def check_size(row: Row, where: str) -> None:
     level, size = list(row.values()), 0
     for _ in range(MAX_NESTING):
@@ -58,11 +54,11 @@ def check_size(row: Row, where: str) -> None:
             elif isinstance(value, dict):
                 inner += value.values()
         if size > MAX_ROW_SIZE:
-            raise UserError(f"{where}: {too_large()}")
+            raise UserError(f"{where}: {TOO_LARGE}")
         if not inner:
             return
         level = inner
-    raise UserError(f"{where}: {TOO_DEEP}")
+    raise UserError(f"{where}: lists and objects may nest at most {MAX_NESTING} deep. Flatten it.")
 
 
 def plain_value(text: str) -> Any:
@@ -86,10 +82,10 @@ def plain_value(text: str) -> Any:
 
 
 def plain_newlines(row: Row) -> Row:
-    """As reading a CSV file makes them. A \\r that was the start of \\right is left to be found."""
+    """As reading a CSV file makes them. A lone \\r is left: it may be the start of \\right."""
     for name, value in row.items():
-        if isinstance(value, str) and "\r" in value:
-            row[name] = re.sub(rf"(?!{LOST_BACKSLASH}|{MAYBE_LOST_BACKSLASH})\r\n?", "\n", value)
+        if isinstance(value, str):
+            row[name] = value.replace("\r\n", "\n")
     return row
 
 
@@ -101,9 +97,10 @@ def own_rows(rows: Iterable[Row], source: str, dropped: Counter[str]) -> list[Ro
     gaps: Row = {}
     filled = []
     for number, row in enumerate(rows, 1):
-        _check_backslashes(row, f"{source}, row {number}")
         values = {}
         for name, value in row.items():
+            if isinstance(value, str) and not value.isprintable():
+                _check_backslashes(name, value, f"{source}, row {number}")
             gaps.setdefault(name, "")
             value = _portable(value)
             if value is not None:
@@ -132,16 +129,7 @@ def _portable(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
 
 
-def _check_backslashes(row: Row, where: str) -> None:
-    for name, value in row.items():
-        if not isinstance(value, str) or value.isprintable():
-            continue
-        lost = re.search(LOST_BACKSLASH, value)
-        if name == "answer" and not lost:  # no answer opens with a real tab or line break
-            lost = re.match(MAYBE_LOST_BACKSLASH, value)
-        if lost:
-            typed = json.dumps(lost[0])[1:-1] + re.split(r"\W", value[lost.end() :][:20])[0]
-            raise UserError(
-                f"{where}: the column {name} has lost a backslash, since {typed[:2]} in {typed} "
-                f"was read as a control character. In JSON, write \\{typed}."
-            )
+def _check_backslashes(name: str, text: str, where: str) -> None:
+    opens_oddly = name == "answer" and re.match(MAYBE_LOST_BACKSLASH, text)  # with a tab, say
+    if opens_oddly or re.search(LOST_BACKSLASH, text):
+        raise UserError(rf"{where}: {name} has lost a backslash. In JSON, write \frac as \\frac.")

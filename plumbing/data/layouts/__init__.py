@@ -7,6 +7,7 @@ new file here that defines what `Layout` lists. wordle.py is the shortest.
 
 import re
 from collections.abc import Collection, Iterable
+from functools import cache
 from importlib import import_module
 from math import inf  # in this package, the name `math` is a layout's
 from pathlib import Path
@@ -26,7 +27,7 @@ ID_COLUMN = re.compile(
 
 class Layout(Protocol):
     """A layout may also define `reserved(problems)`, those that training must leave alone, and
-    `warn(problems, source)`, which tells the user what looks wrong with them."""
+    `check(problems, unused_columns, source)`, which refuses or warns of what looks wrong."""
 
     NEEDS: str  # the columns that it asks for, as in "nums and target"; any more after a comma
 
@@ -40,6 +41,7 @@ class Layout(Protocol):
         """Text that is equal for two copies of one problem, and for no others."""
 
 
+@cache
 def load(name: str) -> Layout:
     known = sorted(path.stem for path in Path(__file__).parent.glob("[a-z]*.py"))
     if name not in known:

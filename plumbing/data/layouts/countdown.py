@@ -5,7 +5,7 @@ A problem is {"nums": [44, 19, 35], "target": 98, "kind": "add/sub", "count": 3}
 
 import re
 from collections.abc import Iterable
-from itertools import islice, zip_longest
+from itertools import chain, islice, product, zip_longest
 from typing import Any
 
 from plumbing.data.layouts import Columns, Row, labels, present
@@ -46,20 +46,11 @@ def identity(problem: Problem) -> str:
 
 
 def _split(text: str) -> list[str]:
-    """A comma is inside a number only if something else parts the numbers, as in `1,000, 25`."""
-    parts = re.findall(r"[^\s;|\[\]()'\"]+", text)
-    commas_part = any(part != part.strip(",") for part in parts)
-    numbers = []
-    for part in [part.strip(",") for part in parts]:
-        is_one = len(parts) > 1 and re.fullmatch(THOUSANDS, part)
-        # In `25,100, 3`, the 100 may be a number of its own. The 000 of 1,000 cannot.
-        if is_one and not (commas_part and re.search(",[1-9]", part)):
-            numbers.append(part)
-        elif is_one or re.search(r",0\d\d", part):
-            raise UnusableRow("commas both part the numbers and mark thousands")
-        else:
-            numbers += filter(None, part.split(","))
-    return numbers
+    """`25,100,3` is three numbers. But in `25,100, 3` and `1,000,3`, a comma may mark thousands."""
+    has_other_gaps = re.search(r"\d,?[\s;|]", text.strip("[]() "))
+    if re.search(r"\d,0\d\d", text) or (has_other_gaps and re.search(THOUSANDS, text)):
+        raise UnusableRow("a comma in nums may mark thousands")
+    return re.findall(r"[^\s,;|\[\]()'\"]+", text)
 
 
 def _whole(value: Any) -> int:
@@ -101,12 +92,9 @@ def table(problems: Iterable[Problem]) -> list[Problem]:
     multiplying = (p for p in others if puzzles.solve(p["nums"], p["target"]))
     kinds = [list(islice(found, TABLE_PER_KIND)) for found in (adding, multiplying)]
     cells = []
-    for count in (3, 4):
-        for kind in kinds:
-            cells.append([puzzle for puzzle in kind if puzzle["count"] == count])
-    chosen: list[Problem] = []
-    for turn in zip_longest(*cells):
-        chosen += filter(None, turn)
+    for count, kind in product((3, 4), kinds):
+        cells.append([puzzle for puzzle in kind if puzzle["count"] == count])
+    chosen = list(filter(None, chain(*zip_longest(*cells))))
     return chosen if len(chosen) == 2 * TABLE_PER_KIND else []
 
 

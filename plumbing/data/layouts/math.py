@@ -1,6 +1,6 @@
 """Math datasets' rows. A problem is {"problem": text, "answer": LaTeX, or a list of alternatives}.
 
-math.toml lists the columns that are known. A question may be spread over several, which are joined.
+math.toml lists the columns that are known. A passage and options are joined to the question.
 """
 
 import json
@@ -17,7 +17,7 @@ from typing import Any
 
 import regex
 
-from plumbing.data.layouts import ID_COLUMN, Columns, Row, labels, one_spaced, present
+from plumbing.data.layouts import Columns, Row, labels, one_spaced, present
 from plumbing.data.spreadsheets import DATE, ERROR, warn_of_altered
 from plumbing.data.values import LOST_BACKSLASH, MAYBE_LOST_BACKSLASH, plain_value
 from plumbing.messages import UnusableRow, UserError, say
@@ -27,6 +27,9 @@ NEEDS = "problem and answer, or other names that plumbing/data/layouts/math.toml
 KNOWN = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 NOT_LABELS = {*KNOWN["questions"], *KNOWN["answers"], "system", "context"}
 NUMBERING = re.compile(r"(?ai)((problem|question|exercise|task|item|no|q)\.? )?[\w.#()-]{1,60}")
+# The two halves of a question: a bare `7 * 8`, and `Factor this.` or `Simplify:`, with no maths.
+WORDLESS = re.compile(r"(?s)(?!.*[A-Za-z]{2} )[\0-\x7f]*")
+INSTRUCTION = re.compile(r"(?i)[^\d$]*(\b(this|these|it|following|below|above)\b[^\d$?]*|:)|\w+\.")
 LETTER = re.compile(r"\(?[A-Ja-j]\)?")
 BOX = regex.compile(r"\\boxed\s*\{(((?:\\.|[^{}\\]++|\{(?2)\})*+))\}", regex.DOTALL)
 LOST = re.compile(f"{LOST_BACKSLASH}|{MAYBE_LOST_BACKSLASH}")
@@ -38,27 +41,22 @@ POSITIONS = {"option's number, from 0": 0, "option's number, from 1": 1}
 
 
 def find_columns(rows: list[Row]) -> Columns:
-    question, instruction = _question_columns(rows)
-    answer = _first_columns(rows, _filled(rows, KNOWN["answers"]))
+    story, question = _question_columns(rows)
+    answer = _filled(rows, KNOWN["answers"])[:1]
     key = _filled(rows, KNOWN["option_answers"])[:1]
-    options = _option_columns(rows, answer or key)
+    options = _filled(rows, KNOWN["options"])[:1] or _lettered_columns(rows, answer or key)
     if options and key and answer in ([], ["solution"]):  # beside a key, that is the working
         answer = key
-    parts = {
-        "instruction": instruction,
-        "passage": _filled(rows, KNOWN["passages"]),
-        "question": question,
-        "options": options,
-        "answer": answer or present(rows, KNOWN["answers"]),
-    }
-    needed = ("question", "answer")
-    columns = {role: names for role, names in parts.items() if names or role in needed}
-    if options and answer:
-        columns |= _position_column(rows, columns)
-    elif question and answer:
+    if not (question and answer):
+        return {"question": question, "answer": present(rows, KNOWN["answers"])[:1]}
+
+    passage = _filled(rows, KNOWN["passages"]) + story
+    parts = {"passage": passage, "question": question, "options": options, "answer": answer}
+    columns = {role: names for role, names in parts.items() if names}
+    if options:
+        columns |= _position_column(rows, options, answer[0])
+    else:
         _check_no_options_are_left(rows)
-    if question and answer:
-        _check_nothing_is_missing(rows, columns)
     return columns
 
 
@@ -67,73 +65,33 @@ def _filled(rows: list[Row], names: list[str]) -> list[str]:
     return [name for name in names if any(row.get(name) not in (None, "", []) for row in rows)]
 
 
-def _first_columns(rows: list[Row], names: list[str]) -> list[str]:
-    """The first of the names, and a later one only if it stands in for it, as in joined files."""
-    firsts = {_first_name(row, names) for row in rows}
-    return [name for name in names if name in firsts]
-
-
-def _first_name(row: Row, names: list[str]) -> str:
-    return next((name for name in names if name in row), "")
-
-
 def _question_columns(rows: list[Row]) -> tuple[list[str], list[str]]:
-    """The question's columns and, if it is a bare `91`, the one that says `Factor this.`"""
-    names = _filled(rows, KNOWN["questions"]) or present(rows, KNOWN["questions"])
-    for name in list(names):
-        others = [other for other in names if other != name]
-        if others and _only_numbers_the_rows(rows, name, others):
-            names = others
-    question = _first_columns(rows, names)
-    if names[:2] == ["problem", "question"]:  # a story, and what is asked about it
-        return list(dict.fromkeys(names[:2] + question)), []
-    others = [name for name in names if name not in question]
-    if not others:
-        return question, []
-    texts = _texts(rows, names[0])
-    bare = [text for text in texts if text.isascii() and not re.search("[A-Za-z]{2,} ", text)]
-    return question, others[:1] if 2 * len(bare) > len(texts) else []
+    """Any story's column, and the question's: the first that does more than number the rows."""
+    found = _filled(rows, KNOWN["questions"]) or present(rows, KNOWN["questions"])
+    if len(found) < 2:
+        return [], found
+    names = [name for name in found if not _mostly(NUMBERING, rows, name)] or found[-1:]
+    if names[:2] == ["problem", "question"]:
+        return ["problem"], ["question"]
+    is_bare = names[0] != found[-1] and _mostly(WORDLESS, rows, names[0])
+    if is_bare or _mostly(INSTRUCTION, rows, names[0]):
+        raise UserError(f"the question may be spread over {', '.join(found)}. Join those columns.")
+    return [], names[:1]
 
 
-def _only_numbers_the_rows(rows: list[Row], name: str, others: list[str]) -> bool:
-    """Whether a column reads like `12` or `Problem 3b`, and another can do without it."""
-    values = _texts(rows, name)
-    if 2 * sum(bool(NUMBERING.fullmatch(value)) for value in values) < len(values):
-        return False
-    for other in others:
-        texts = set(_texts([row for row in rows if name in row], other))
-        tells_rows_apart = 2 * len(texts) > len(set(values))
-        if tells_rows_apart and not all(map(_is_instruction, texts)):
-            return True
-    return False
+def _mostly(pattern: re.Pattern, rows: list[Row], name: str) -> bool:
+    texts = [str(row[name]).strip() for row in rows if row.get(name) not in (None, "")]
+    return 2 * sum(bool(pattern.fullmatch(text)) for text in texts) > len(texts)
 
 
-def _is_instruction(text: str) -> bool:
-    """`Factor this.` and `Simplify:` hold no maths, and point to something else."""
-    points = re.search(r"(?i)\b(this|these|it|following|below|above)\b|:$|^\w+\.?$", text)
-    return bool(points) and not re.search(r"[\d$]", text)
-
-
-def _texts(rows: list[Row], name: str) -> list[str]:
-    texts = []
-    for row in rows:
-        with suppress(UnusableRow):
-            texts.append(_chat(row.get(name))[1])
-    return list(filter(None, texts))
-
-
-def _option_columns(rows: list[Row], answer: list[str]) -> list[str]:
-    """One column that holds them all, or one for each letter."""
-    for name in _filled(rows, KNOWN["options"]):
-        if any(_options(row, [name]) for row in rows):
-            return [name]
+def _lettered_columns(rows: list[Row], answer: list[str]) -> list[str]:
+    """The options, where each has a column."""
     for prefix in KNOWN["option_prefixes"]:
         names = _filled(rows, [prefix + letter for letter in "abcdefghij"])
-        if names[:2] != [prefix + "a", prefix + "b"]:
+        if not answer or names[:2] != [prefix + "a", prefix + "b"]:
             continue
         # Plain `a` and `b` may be the numbers of a sum, unless the answers are letters.
-        golds = [_text(row.get(_first_name(row, answer))) for row in rows]
-        if prefix or 2 * sum(bool(LETTER.fullmatch(gold)) for gold in golds) > len(golds):
+        if prefix or _mostly(LETTER, rows, answer[0]):
             return names
     return []
 
@@ -149,63 +107,25 @@ def _check_no_options_are_left(rows: list[Row]) -> None:
         )
 
 
-def _position_column(rows: list[Row], columns: Columns) -> Columns:
+def _position_column(rows: list[Row], options: list[str], answer: str) -> Columns:
     """MMLU's answer 2 is its third option. Elsewhere, 2 is the option that reads `2`."""
     choices = []
     for row in rows:
-        options = _options(row, columns["options"])
-        column = _first_name(row, columns["answer"])
-        if options and isinstance(options, list):
-            with suppress(UnusableRow):
-                choices.append((_answer(row.get(column), column, ""), options))
-    as_text = sum(gold in options for gold, options in choices)
+        with suppress(UnusableRow):
+            texts = _options(row, options)
+            if texts and isinstance(texts, list):
+                choices.append((_answer(row.get(answer), answer, ""), texts))
+    as_text = sum(gold in texts for gold, texts in choices)
     as_number = {
-        role: sum(bool(_letter_at(gold, options, first)) for gold, options in choices)
+        role: sum(bool(_letter_at(gold, texts, first)) for gold, texts in choices)
         for role, first in POSITIONS.items()
     }
     role = max(as_number, key=as_number.__getitem__)
     if as_number[role] <= len(choices) / 2 or as_number[role] < as_text:
         return {}
     if as_number[role] == as_text:
-        raise UserError(
-            f"each {columns['answer'][0]} may be an option's number, or the option itself. "
-            "Write the right option's letter."
-        )
-    return {role: columns["answer"]}
-
-
-def _check_nothing_is_missing(rows: list[Row], columns: Columns) -> None:
-    """Many rows with one question and different answers: part of the question is elsewhere."""
-    used = set().union(*columns.values())
-    asked = used - set(columns["answer"])
-    groups = defaultdict(list)
-    for row in rows:
-        groups[hash(repr([row.get(name) for name in asked]))].append(row)
-
-    conflicts = 0
-    unused: dict[str, None] = {}
-    for group in groups.values():
-        if len(group) == 1 or len(_answers(group, columns)) < 2:
-            continue
-        conflicts += len(group)
-        for name in group[0]:
-            differs = any(row.get(name) != group[0][name] for row in group)
-            if differs and name not in used and not ID_COLUMN.fullmatch(name):
-                unused[name] = None
-    if unused and conflicts > min(len(rows) / 2, 2 + len(rows) / 20):
-        raise UserError(
-            f"{conflicts:,} of {len(rows):,} rows share their question with a row that has another "
-            f"answer. Part of it may be in a column that is not used: {', '.join(unused)}. Name "
-            "that column `passage` or `options`, or remove those rows."
-        )
-
-
-def _answers(rows: list[Row], columns: Columns) -> set[str]:
-    answers = set()
-    for row in rows:
-        with suppress(UnusableRow):
-            answers.add(repr(to_problem(row, columns)["answer"]))
-    return answers
+        raise UserError(f"each {answer} may be an option's number, or its text. Write its letter.")
+    return {role: [answer]}
 
 
 # From a row to its question.
@@ -218,7 +138,7 @@ def identity(problem: Problem) -> str:
 def to_problem(row: Row, columns: Columns) -> Problem:
     system, question = _question(row, columns)
     options = _options(row, columns.get("options", []))
-    column = _first_name(row, columns["answer"])
+    [column] = columns["answer"]
     answer = _answer(row.get(column), column, question)
     if row.get("ability") in ("code", "coding") or re.match(KNOWN["tests"], str(answer)):
         raise UnusableRow("a code problem, whose answer is its tests")
@@ -244,14 +164,22 @@ def to_problem(row: Row, columns: Columns) -> Problem:
     return {"problem": question, "answer": answer} | more
 
 
-def warn(problems: list[Problem], source: str) -> None:
-    """Of problems where a right reply may go unrewarded."""
-    answers, formats = [], []
+def check(problems: list[Problem], unused: list[str], source: str) -> None:
+    """Refuse a file that lacks part of its questions. Warn where a right reply may be missed."""
+    answers, formats, golds = [], [], defaultdict(list)
     for problem in problems:
+        golds[problem["problem"]].append(str(problem["answer"]))
         if not re.search(KNOWN["asks_for_a_list"], problem["problem"]):
             answers.append(str(problem["answer"]))
         text = f"{problem.get('system', '')} {problem['problem']}"
         formats += re.findall(KNOWN["other_formats"], text)[:1]
+    conflicts = sum(len(some) for some in golds.values() if len(set(some)) > 1)
+    if unused and conflicts > min(len(problems) / 2, 2 + len(problems) / 20):
+        raise UserError(
+            f"{conflicts:,} of {len(problems):,} rows share their question with a row that has "
+            f"another answer. Part of it may be in a column that is not used: {', '.join(unused)}. "
+            "Name that column `passage` or `options`, or remove those rows."
+        )
     warn_of_altered(answers, source)
     if formats:
         say(
@@ -261,21 +189,14 @@ def warn(problems: list[Problem], source: str) -> None:
 
 
 def _question(row: Row, columns: Columns) -> tuple[str, str]:
-    """The system message, and the question with its instruction and passage."""
-    system = _text(row.get("system"))
-    parts = []
-    for role in ("instruction", "passage", "question"):
-        texts = []
-        for name in columns.get(role, []):
-            chat_system, text = _chat(row.get(name))
-            system = chat_system or system
-            for sentence in KNOWN["known_sentences"]:
-                text = text.replace(sentence, "").strip()
-            texts.append(text)
-        parts += texts
-    if not any(texts):
+    """The system message, and the question with its passage."""
+    system, question = _chat(row.get(columns["question"][0]))
+    for sentence in KNOWN["known_sentences"]:
+        question = question.replace(sentence, "").strip()
+    if not question:
         raise UnusableRow("no problem text")
-    return system, _joined(parts)
+    passages = [_chat(row.get(name))[1] for name in columns.get("passage", [])]
+    return system or _text(row.get("system")), _joined([*passages, question])
 
 
 def _joined(parts: list[str]) -> str:
@@ -308,14 +229,10 @@ def _chat(value: Any) -> tuple[str, str]:
 
 def _content(content: Any) -> str:
     """A turn's text, which may come in parts."""
-    if not isinstance(content, list):
-        return _text(content)
-    texts = []
-    for part in content:
-        if isinstance(part, dict) and part.get("type", "text") not in ("text", "input_text"):
-            raise UnusableRow("a part of the question is an image, or else not text")
-        texts.append(_text(part.get("text") if isinstance(part, dict) else part))
-    return "\n".join(texts).strip()
+    parts = content if isinstance(content, list) else [{"text": content}]
+    if not all(isinstance(part, dict) and part.get("type", "text") == "text" for part in parts):
+        raise UnusableRow("a part of the question is an image, or else not text")
+    return "\n".join(_text(part.get("text")) for part in parts).strip()
 
 
 def _text(value: Any) -> str:
@@ -338,19 +255,13 @@ def _options(row: Row, names: list[str]) -> list[str] | str:
         value = value[0]
     if isinstance(value, str):
         value = plain_value(value) or value
-    if isinstance(value, dict) and "text" in value:  # ARC's {"text": [...], "label": [...]}
-        value = value["text"]
-    elif isinstance(value, dict) and all(len(str(label)) == 1 for label in value):
-        value = [value[label] for label in sorted(value)]
-    if isinstance(value, str):
+    if isinstance(value, str) or not _filled([row], names):
         return _text(value)
-    if not isinstance(value, list | tuple) or len(value) > len(LETTERS):
-        return []
-    texts = [_text(item.get("text") if isinstance(item, dict) else item) for item in value]
+    texts = list(map(_text, value)) if isinstance(value, list | tuple) else []
     while texts and not texts[-1]:
         texts.pop()
-    if len(texts) < 2:  # one option would be the answer
-        return []
+    if not 2 <= len(texts) <= len(LETTERS):  # one option would be the answer
+        raise UnusableRow("options that are not a list of 2 to 26 texts")
     labelled = [re.match(rf"(?i)\(?{a}\s?[).:]\s*", text) for a, text in zip(LETTERS, texts)]
     if all(labelled):
         return [label.string[label.end() :] for label in filter(None, labelled)]
@@ -419,12 +330,6 @@ def _bare_answer(gold: str, column: str) -> str:
     after_hashes = gold.rpartition("####")[2]
     if "####" in gold and "\\boxed" not in after_hashes:  # GSM8K's
         gold = re.sub(r"(?<=\d),(?=\d{3}\b)", "", after_hashes).strip()
-    box = BOX.fullmatch(gold.strip("$"))
-    if box:
-        gold = box[1].strip()
-    if gold.isdigit():
-        return gold
-
     gold = re.sub(r"(?s)^.*<answer>\s*(.*?)\s*</answer>.*", r"\1", gold)
     boxes = {box[1].strip() for box in BOX.finditer(gold)}
     is_a_term = re.match(r"\s*[-+*/^]", BOX.split(gold)[-1])  # as in \boxed{1} + x
