@@ -12,7 +12,7 @@ from torch import Tensor
 
 from plumbing.messages import UserError
 from plumbing.training import ranks
-from plumbing.training.accuracy import accuracy_part, is_solved
+from plumbing.training.accuracy import accuracy, accuracy_part, is_solved
 from plumbing.training.exits import check_alive
 from plumbing.training.protocols import Episode, Groups
 
@@ -23,17 +23,19 @@ def flatten(groups: Groups) -> list[Episode]:
     return [episode for group in groups for episode in group]
 
 
-def part_means(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Each part's mean over the episodes that report it."""
+def part_means(episodes: Sequence[Episode], solves: str | None) -> dict[str, float]:
+    """Each part's mean over the episodes that report it. `correct` is the accuracy, over all."""
     values = defaultdict(list)
     for episode in episodes:
         for name, value in episode.parts.items():
             values[name].append(value)
-    return {name: fmean(values[name]) for name in values}
+    means = {name: fmean(values[name]) for name in values}
+    if solves:
+        means["correct"] = accuracy([episode.parts for episode in episodes], solves)
+    return means
 
 
 def _overall(episodes: Sequence[Episode]) -> dict[str, float]:
-    check_alive(sum(sum(episode.logprobs) for episode in episodes))
     return {
         "reward": fmean(episode.reward for episode in episodes),
         "reply_tokens": fmean(sum(episode.lengths) for episode in episodes),
@@ -49,9 +51,11 @@ def episode_metrics(groups: Groups) -> dict[str, float]:
     # The mean of -logp over sampled tokens estimates the entropy. Unlike the policy's exact one,
     # it covers the tied groups that training skips, which is where a collapse shows.
     surprise = -sum(sum(episode.logprobs) for episode in episodes)
+    has_correct = any("correct" in episode.parts for episode in episodes)
+    parts = part_means(episodes, "correct" if has_correct else None)
     return {
         **_overall(episodes),
-        **{f"reward/{name}": mean for name, mean in part_means(episodes).items()},
+        **{f"reward/{name}": mean for name, mean in parts.items()},
         "entropy": surprise / sum(sum(episode.lengths) for episode in episodes),
     }
 
@@ -77,9 +81,7 @@ def eval_metrics(name: str, groups: Groups, by: Sequence[str] = ()) -> dict[str,
 def _scores(groups: Groups, part: str | None) -> dict[str, float]:
     """`part` is the one that says whether an episode is solved, if there is one."""
     episodes, tries = flatten(groups), len(groups[0])
-    scores = part_means(episodes) | {"reward": fmean(episode.reward for episode in episodes)}
-    if part in scores:
-        scores["correct"] = scores[part]
+    scores = part_means(episodes, part) | {"reward": fmean(e.reward for e in episodes)}
     if part and tries > 1:
         solved = [any(is_solved(episode.parts, part) for episode in group) for group in groups]
         scores[f"pass@{tries}"] = fmean(solved)
@@ -96,6 +98,7 @@ class UpdateMetrics:
         """`known` are logged as they are."""
         self._known = known
         self._norms: list[float] = []
+        self._own_norm: float | None = None
         # By name, for each micro-batch: a sum or an extreme, and a count of tokens.
         self._pieces: dict[str, list[Tensor]] = defaultdict(list)
 
@@ -111,7 +114,8 @@ class UpdateMetrics:
         self._add("logprob_gap", difference.abs(), fresh)
 
     def add_update(self, grad_norm: float) -> None:
-        self._norms.append(float(grad_norm))
+        is_skipped = not math.isfinite(grad_norm)
+        self._norms.append(float(grad_norm if is_skipped else self._own_norm or grad_norm))
 
     def _add(self, name: str, values: Tensor, mask: Tensor) -> None:
         values = values.detach().float()
@@ -131,6 +135,12 @@ class UpdateMetrics:
                 everyone[name] += [piece for piece in pieces if piece[1]]
         return {name: pieces for name, pieces in everyone.items() if pieces}
 
+    def check(self, engine: Any) -> None:
+        """Between the backward passes and the update."""
+        if any(group.get("use_muon") for group in engine.optimizer.param_groups):
+            self._own_norm = _gradient_norm(engine.optimizer)  # DeepSpeed's would be the update's
+        self.check_gap()
+
     def check_gap(self) -> None:
         pieces = self._gathered().get("logprob_gap")
         gap = _combined("logprob_gap", pieces) if pieces else 0.0
@@ -138,7 +148,8 @@ class UpdateMetrics:
         if gap > MOST_GAP:
             raise UserError(
                 f"The sampler's log-probabilities are {gap:.2f} from the policy's on average, so "
-                "they are not the same model. Check any edit to the sync or the log-probabilities."
+                "they are not the same model. Check any edit to the sync or the log-probabilities. "
+                "If you sample off-policy on purpose, set `episode.off_policy`."
             )
 
     def results(self) -> dict[str, float]:
@@ -152,6 +163,15 @@ class UpdateMetrics:
         found["trained_tokens"] = int(tokens) // max(1, len(self._norms))
         found["skipped_updates"] = len(self._norms) - len(finite)
         return self._known | found
+
+
+def _gradient_norm(zero: Any) -> float:
+    squares = 0.0
+    for number, offset in enumerate(zero.first_offset):
+        whole = zero.all_grad_tensors.get(number)  # the first may have begun on the rank before
+        mine = whole[bool(offset) :] if whole else zero.averaged_gradients[number]
+        squares += sum(gradient.float().square().sum() for gradient in mine)
+    return math.sqrt(sum(ranks.gather(float(squares))))
 
 
 def _combined(name: str, pieces: Sequence[Sequence[float]]) -> float:

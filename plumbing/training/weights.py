@@ -3,9 +3,11 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager, suppress
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -25,7 +27,10 @@ def plain_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
     """The model's weights under their usual names, with any adapters merged into copies."""
     _check_adapters(model)
     noise = torch.Generator(model.device).manual_seed(0)
+    own = (model.base_model, model.get_output_embeddings())
     for name, weight in model.named_parameters():
+        if getattr(model, name.partition(".")[0]) not in own:  # a fork's, such as a value head
+            continue
         if name.endswith(".base_layer.weight"):
             layer = model.get_submodule(name.removesuffix(".base_layer.weight"))
             A, B = layer.lora_A.default.weight.float(), layer.lora_B.default.weight.float()
@@ -52,22 +57,29 @@ def rounded(x: Tensor, dtype: torch.dtype, noise: torch.Generator) -> Tensor:
     return x.to(dtype)
 
 
-def fp32_head(model: Any) -> AbstractContextManager[Any]:
-    """Inside this, the model computes its logits in float32."""
-    head = model.get_output_embeddings()
-    bias = None if head.bias is None else head.bias.float()
+@contextmanager
+def watching_head(model: Any, in_float32: bool) -> Iterator[SimpleNamespace]:
+    """Inside this, the head's input is kept as `.input`, and it may compute in float32."""
+    head, seen = model.get_output_embeddings(), SimpleNamespace()
+    stock = head.forward
 
     def forward(hidden: Tensor) -> Tensor:
+        seen.input = hidden
+        if not in_float32:
+            return stock(hidden)
+        bias = None if head.bias is None else head.bias.float()
         return F.linear(hidden.float(), head.weight.float(), bias)
 
-    return patch.object(head, "forward", forward)
+    with patch.object(head, "forward", forward):
+        yield seen
 
 
-def fuse_norms(model: Any) -> None:
+def fuse_norms(model: Any) -> Any:
     """transformers' RMSNorm is eight kernels, most in float32. On a GPU, torch's own is one."""
     for layer in model.modules():
         if type(layer).__name__ in PLAIN_NORMS:
             layer.forward = partial(_rms_norm, layer)
+    return model
 
 
 def _rms_norm(layer: Any, hidden: Tensor) -> Tensor:
@@ -81,26 +93,37 @@ class Export(NamedTuple):
     base: str  # the model that the run started from
 
 
+@torch.no_grad()
+def check_policy(model: Any) -> None:
+    """Finite weights can still be dead ones."""
+    tokens = torch.arange(4, device=model.device)[None]
+    check_alive(model(tokens, use_cache=False).logits.std().log().item())
+
+
 def save_model(model: Any, export: Export, folder: Path) -> None:
     """Write a folder that stops where training did, for from_pretrained and `vllm serve`."""
-    tokens = torch.arange(4, device=model.device)[None]
-    with torch.no_grad():  # finite weights can still be dead ones
-        check_alive(model(tokens, use_cache=False).logits.std().log().item())
-
-    tokenizer, generation = export.chat.tokenizer, model.generation_config
-    listed = generation.eos_token_id
-    listed = listed if isinstance(listed, list) else [listed]
-    ends = dict.fromkeys([*listed, tokenizer.eos_token_id, *export.chat.stop_tokens])
-    generation.eos_token_id = [token for token in ends if token is not None]
-    if generation.temperature or generation.top_p or generation.top_k:
-        generation.do_sample = True  # transformers refuses to save these without it
-
+    check_policy(model)
     weights = {name: weight.to("cpu", copy=True) for name, weight in plain_weights(model)}
-    model.save_pretrained(folder, state_dict=weights)
-    tokenizer.save_pretrained(folder)
+    # transformers refuses to save many a generation config that it loads, so we write that one.
+    with patch.object(model, "generation_config", type(model.generation_config)()):
+        model.save_pretrained(folder, state_dict=weights)
+    _generation_config(model, export.chat).to_json_file(folder / "generation_config.json")
+    export.chat.tokenizer.save_pretrained(folder)
     _edit_json(folder / "config.json", _add_old_rotary_names)
     _edit_json(folder / "tokenizer_config.json", _use_old_tokenizer_names)
     follow_umask(folder)
+
+
+def _generation_config(model: Any, chat: Chat) -> Any:
+    """The start model's, but a reply ends where it did in training, and no sooner."""
+    generation = deepcopy(model.generation_config)
+    listed = generation.eos_token_id
+    listed = listed if isinstance(listed, list) else [listed]
+    ends = dict.fromkeys([*listed, chat.tokenizer.eos_token_id, *chat.stop_tokens])
+    generation.eos_token_id = [token for token in ends if token is not None]
+    generation.max_new_tokens = None
+    generation.max_length = getattr(model.config, "max_position_embeddings", None)
+    return generation
 
 
 def follow_umask(folder: Path) -> None:
