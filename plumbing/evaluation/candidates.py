@@ -6,6 +6,7 @@ from typing import Any
 
 from plumbing.messages import UserError
 from plumbing.preflight import memory
+from plumbing.storage import damage
 from plumbing.training import models, process
 from plumbing.training.format import METRICS, checkpoints
 
@@ -32,6 +33,7 @@ def of_run(run: Path, start_model: str) -> list[Candidate]:
     for step, folder in checkpoints(run).items():
         if not any(list(folder.glob(f"{name}*")) for name in models.WEIGHT_FILES):
             raise UserError(f"The checkpoint {folder} has no weights. Restore it, or remove it.")
+        damage.check(folder, with_resume_state=False)
         found.append(Candidate(f"step {step}", str(folder), step))
     if len(found) == 1:
         raise UserError(f"{run} has no checkpoint to score. Wait for one, or use --model.")

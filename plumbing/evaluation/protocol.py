@@ -11,6 +11,7 @@ from plumbing.preflight import effects
 from plumbing.reports.public import is_public
 from plumbing.storage import source
 from plumbing.training import files, models, process
+from plumbing.training.chat import EARLIER
 
 SETTINGS = "task task_args stop max_turns max_model_len thinking seed fp32_head".split()
 SAMPLING = "samples temperature top_p max_tokens must_finish".split()
@@ -36,7 +37,8 @@ def describe(what: Subject, code: source.Sources, exams: Sequence[Exam]) -> dict
     for name in [*SETTINGS, *added_by_a_fork]:
         value = getattr(what.cfg, name)
         protocol[name] = value if is_public(name, value) else digest(spelled(value))
-    protocol["chat template"] = digest(spelled(what.chat.tokenizer.chat_template))
+    template = what.chat.tokenizer.chat_template  # it may print the date, so a prompt counts too
+    protocol["chat template"] = digest(spelled([template, what.chat.encode(EARLIER[:1])]))
     protocol["code"] = source.digest(code)
     protocol["set of libraries"] = {name: process.version(name) for name in LIBRARIES}
     protocol["sampling"], protocol["choice of problems"] = {}, {}

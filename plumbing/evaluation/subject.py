@@ -4,6 +4,8 @@ import inspect
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -150,11 +152,12 @@ def of_run(options: Options, stock: ModuleType, argv: Sequence[str]) -> Subject:
     tokenizer = models.tokenizer(start_model)
     # "The same problem" goes by the prompts that training saw, whatever the flags are.
     trained_task = _task(str(task_file), base)
-    data = run.data(base, trained_task, trainer.Chat(tokenizer, base.thinking), command=command)
+    chat = partial(trainer.Chat, tokenizer, now=datetime.fromisoformat(run.config["began"]))
+    data = run.data(base, trained_task, chat(base.thinking), command=command)
 
     notes = []
     edited = run.differences(trainer_file, task_file)
     if edited:
         say(f"Edited: {', '.join(edited)}. To use the saved code, if you trust it: {command}")
         notes.append("This uses your code, not as the run saved it.")
-    return Subject(trainer, cfg, task, trainer.Chat(tokenizer, cfg.thinking), found, data, notes)
+    return Subject(trainer, cfg, task, chat(cfg.thinking), found, data, notes)
