@@ -255,7 +255,7 @@ class Sampler:
             episode.extend(reply.token_ids, reply.logprobs.logprobs)
             episode.lengths.append(len(reply.token_ids))
             episode.truncated = reply.finish_reason == "length"
-            replies.append(episode.prefill + self.chat.text_of(reply))
+            replies.append(self.chat.text_of(reply, episode.prefill))
             if episode.truncated or len(replies) == cfg.max_turns:
                 break
 

@@ -5,7 +5,7 @@ import re
 import shutil
 
 import pytest
-from helpers import config, task_for
+from helpers import TOOL_TEMPLATE, config, task_for
 from launch import ROOT
 
 import nano_grpo as grpo
@@ -155,3 +155,13 @@ def test_an_over_long_prompt_is_dropped_and_counted_at_the_start(tiny, tmp_path,
 
 def test_text_cannot_act_on_the_terminal():
     assert printable("a\x1b[2J\x9b\r\x07\u202e\n\té") == "a\\x1b[2J\\x9b\\r\\x07\\u202e\n\té"
+
+
+def test_a_template_that_would_drop_a_tools_output_is_refused_at_the_start(letters, tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    template = TOOL_TEMPLATE.replace("in messages", "in messages if m.role != 'tool'")
+    (model / "chat_template.jinja").write_text(template)
+    with_tools = PROMPT.replace("'hi'", "'hi', 'tools': [{'name': 'f'}]")
+    (tmp_path / "task.py").write_text(with_tools + REWARD)
+    flags = ["--task", "task.py", "--model", model, "--max-turns", 2]
+    assert "the content of a tool message" in refusal(*letters, *flags)

@@ -1,7 +1,9 @@
 """Messages to tokens, on templates of our own that behave as well-known ones do."""
 
+from types import SimpleNamespace
+
 import pytest
-from helpers import FORGETFUL, TOOL_TEMPLATE
+from helpers import FORGETFUL, TOOL_TEMPLATE, task_of
 from tokenizers import processors
 
 import code_task
@@ -125,3 +127,56 @@ def test_without_a_template_messages_are_joined_as_plain_text():
 def test_thinking_is_off_unless_asked_for(thinking, ending):
     chat = Chat(tiny_tokenizer(FORGETFUL), thinking)
     assert chat.tokenizer.decode(chat.encode([ASK])).endswith(ending)
+
+
+TAIL = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+NO_TOOL_ROLE = "{% for m in messages if m.role != 'tool' %}" + TURN + "{% endfor %}" + TAIL
+RULES = {"role": "system", "content": "Be brief."}
+THOUGHT = {"role": "assistant", "content": "4", "reasoning_content": "hm"}
+PRICE = [{"type": "function", "function": {"name": "price", "parameters": {}}}]
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "first", "lost"),
+    [
+        (NO_TOOL_ROLE, [{"role": "tool", "content": "41"}], False, "content of a tool message"),
+        ("{# tools #}" + TEMPLATE, [ASK | {"tools": PRICE}], True, '"tools"'),
+        (NO_TOOL_ROLE.replace("'tool'", "'system'"), [RULES, ASK], True, "system"),
+        (TEMPLATE, [ASK, THOUGHT, ASK], True, "reasoning_content"),
+    ],
+)
+def test_what_a_template_would_leave_out_is_refused(template, messages, first, lost):
+    with pytest.raises(UserError, match=f"{lost}.*would leave out"):
+        Chat(tiny_tokenizer(template)).encode(messages, first)
+
+
+def test_a_worked_examples_thought_reaches_the_model():
+    chat = Chat(tiny_tokenizer(FORGETFUL), thinking=True)
+    example = {"role": "assistant", "content": "<think>hm</think>4"}
+    assert "<think>hm</think>4" in chat.tokenizer.decode(chat.encode([ASK, example, ASK]))
+
+
+def test_a_template_that_never_opens_the_reply_is_refused_unless_it_needs_no_opening():
+    with pytest.raises(UserError, match="ignores add_generation_prompt"):
+        Chat(tiny_tokenizer(TEMPLATE.removesuffix(TAIL)))
+    inst = "{% for m in messages %}{{ '[Q]' * (m.role == 'user') }}{{ m.content }}[/]{% endfor %}"
+    chat = Chat(tiny_tokenizer(inst))
+    assert chat.tokenizer.decode(chat.encode([ASK])) == "[Q]hi[/]"
+
+
+@pytest.mark.parametrize("calls", [None, []])
+def test_empty_tool_calls_are_no_call(calls):
+    messages = task_of(lambda *_: [ASK | {"tool_calls": calls}]).build_prompt({}, [])
+    chat = Chat(tiny_tokenizer("{{ 'tool_calls' in messages[0] }}" + TEMPLATE))
+    assert chat.encode(messages) == chat.encode([ASK])
+
+
+@pytest.mark.parametrize(("prefill", "seen"), [("The sum is", "The sum is 7"), ("", "7")])
+def test_sentencepiece_keeps_the_space_after_a_prefill(prefill, seen):
+    from transformers import LlamaTokenizer
+
+    words = ["<unk>", "<s>", "</s>", "▁", "?", "7", "▁7"]
+    tokenizer = LlamaTokenizer({word: n for n, word in enumerate(words)}, [("▁", "7")])
+    reply = SimpleNamespace(token_ids=[6, 2], stop_reason=None, finish_reason="stop")
+    assert Chat(tokenizer).text_of(reply, prefill) == seen

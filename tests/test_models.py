@@ -21,6 +21,7 @@ import nano_grpo as grpo
 from checks.model_types import flags_and_limit
 from checks.tiny import TYPES, tiny_model, tiny_tokenizer
 from plumbing.messages import UserError
+from plumbing.preflight import model_types
 from plumbing.training import exits, models, weights
 
 TOKENS = torch.arange(40, 70)[None]
@@ -353,3 +354,17 @@ def test_a_saved_folder_also_has_the_names_that_transformers_4_reads(
     assert not isinstance(words.get("extra_special_tokens"), list)
     ours = AutoTokenizer.from_pretrained(saved)
     assert set(ours.all_special_tokens) == set(tiny_tokenizer().all_special_tokens)
+
+
+def test_an_adapter_with_added_tokens_or_a_quantized_base_is_told_the_way_out(tmp_path):
+    base, adapter = tiny_model(tmp_path / "base", tie_word_embeddings=False), tmp_path / "adapter"
+    model = stock_model(base)
+    model.resize_token_embeddings(330, mean_resizing=False)
+    lora = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    peft.get_peft_model(model, lora).save_pretrained(adapter)
+    with pytest.raises(UserError, match=r"added tokens to the vocabulary\. Merge it with peft"):
+        models.model_folder(str(adapter), "float32")
+
+    models.model_config(base).quantization_config = {"quant_method": "bitsandbytes"}
+    with pytest.raises(UserError, match=f"{base} is quantized.*16-bit original"):
+        model_types.check_type(str(adapter))

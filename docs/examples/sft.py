@@ -24,6 +24,8 @@ from plumbing.preflight import model_types, settings
 from plumbing.training import exits, models, process, tree
 from plumbing.training.weights import Export, save_model
 
+LEFT_OUT = ("tool_calls", "reasoning_content", "reasoning", "thinking")  # of a reply's tokens
+
 
 def demonstration(messages, chat):
     """The tokens that sampling would have given, had the model written these replies."""
@@ -85,7 +87,9 @@ def train(demos, cfg):
 
 def role(message):
     is_text = isinstance(message, dict) and isinstance(message.get("content"), str)
-    return message.get("role") if is_text and not message.get("tool_calls") else None
+    if not is_text or any(message.get(key) for key in LEFT_OUT):
+        return None
+    return message.get("role")
 
 
 def messages_of(row):
@@ -96,7 +100,8 @@ def messages_of(row):
         return messages
     raise UserError(
         "Each row needs `messages`: prompts (system, user or tool), each followed by one reply "
-        f"(assistant), with only text as their content. One is {shorten(repr(row), 300)}."
+        "(assistant), with any thought or tool call written in its content. "
+        f"One is {shorten(repr(row), 300)}."
     )
 
 

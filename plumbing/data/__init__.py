@@ -159,7 +159,10 @@ class Data:
             count = len({str(problem.get(column)) for problem in evaluated})
             if count > MAX_GROUPS:
                 raise UserError(f"--eval-by {column} has {count:,} values, over {MAX_GROUPS}.")
-        self.example = self._chat.encode(self._task.build_prompt(self.train[0], []))
+        messages = self._task.build_prompt(self.train[0], [])
+        self.example = self._chat.encode(messages)
+        if messages[0].get("tools") and self._cfg.max_turns > 1:  # will their output get through?
+            self._chat.encode([{"role": "tool", "content": "?"}], first=False)
         # A broken reward, or a sandbox that cannot isolate, shows now and not after the start-up.
         self._task.rehearse(self.train[0], "I do not know.")
 

@@ -1,7 +1,7 @@
 """Refuse a model that we cannot train, from its config alone."""
 
 from plumbing.messages import UserError, say
-from plumbing.training.models import model_config
+from plumbing.training.models import base_of, model_config
 from plumbing.training.tree import tree_serves
 
 UNTRAINABLE = {  # a key of the config, and what it gives away
@@ -20,7 +20,11 @@ def check_type(model: str) -> None:
         values["vision_config"] = None
     for keys, kind in UNTRAINABLE.items():
         if any(values.get(key) for key in keys.split("|")):
-            raise UserError(f"{model} is {kind}, which we cannot train. See docs/models.md.")
+            refusal = f"{base_of(model) or model} is {kind}, which we cannot train."
+            if base_of(model):
+                refusal += f" It is the base of {model}: name another, such as its 16-bit original,"
+                refusal += " as base_model_name_or_path in adapter_config.json."
+            raise UserError(f"{refusal} See docs/models.md.")
     if not tree_serves(config):
         say("Prefix sharing is not supported for this model: using the slower padded forward pass.")
 

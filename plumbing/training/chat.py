@@ -18,6 +18,8 @@ OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
 EMPTY_THOUGHT = re.compile(r"(<think>\s*)?</think>\s*\Z")
 THINK_TAGS = ("<think>", "</think>")  # a task may write these, even where they are special tokens
 BREAK = "\ufdd0"  # no token may span this mark, which Unicode keeps out of real text
+# Some templates cut the thought out of an earlier reply. With this inside its tag, they miss it.
+HIDDEN_TAG = "</\ufdd1think>"
 
 
 def prefill(messages: Sequence[Message]) -> str:
@@ -35,6 +37,8 @@ class Chat:
         special = {number: token.content for number, token in added if token.special}
         texts = [re.escape(text) for text in special.values() if text not in THINK_TAGS]
         self._starts_special = re.compile(f"(?s)(?={'|'.join(texts) or '(?!)'}).")
+        self._checked: set[str] = set()  # the kinds of prompt that the template keeps whole
+        self._check_opening()
         # A reply may end with the token that closes a turn, which base models do not list as EOS.
         closing = self.encode(EARLIER[:1], first=False)
         self.stop_tokens = [token for token in closing if token in special][:1]
@@ -53,11 +57,13 @@ class Chat:
         start = prefill(messages)
         if messages[-1]["role"] == "assistant":
             messages = messages[:-1]
-        messages = [{**m, "content": self._as_text(m.get("content") or "")} for m in messages]
+        messages = [self._for_template(message) for message in messages]
+        self._check_kept(messages if first else [*EARLIER, *messages])
         if first:
             text = self._render(messages)
         else:
             text = self._render([*EARLIER, *messages]).partition("@REPLY@")[2]
+        text = text.replace(HIDDEN_TAG, "</think>")
         if self.tokenizer.chat_template:
             text, start = _one_think_tag(text, start)
 
@@ -75,31 +81,66 @@ class Chat:
             return tokens[1:], start  # the model has closed its turn itself
         return tokens, start
 
-    def text_of(self, reply: Any) -> str:
+    def text_of(self, reply: Any, prefill: str) -> str:
         """vLLM's reply as text, without the token that ended it and with a whole stop string."""
-        tokens, stop = reply.token_ids, reply.stop_reason
-        if reply.finish_reason == "length":
-            return self.tokenizer.decode(tokens)
+        # SentencePiece drops a text's first space, which after a prefill is no first one.
+        before = self.tokenizer.encode("?", add_special_tokens=False) if prefill else []
+        tokens, stop = list(reply.token_ids), reply.stop_reason
         end_tokens = [*self.stop_tokens, self.tokenizer.eos_token_id]
-        if isinstance(stop, str) and tokens[-1] not in end_tokens:
-            return "".join(self.tokenizer.decode(tokens).partition(stop)[:2])
-        return self.tokenizer.decode(tokens[:-1])
+        at_a_string = isinstance(stop, str) and tokens[-1] not in end_tokens
+        if reply.finish_reason != "length" and not at_a_string:
+            tokens.pop()
+        text = self.tokenizer.decode(before + tokens).removeprefix(self.tokenizer.decode(before))
+        return prefill + ("".join(text.partition(stop)[:2]) if at_a_string else text)
+
+    def _for_template(self, message: Message) -> Message:
+        """An empty `tool_calls`, as a table gives to every row, is no call."""
+        content = self._as_text(message.get("content") or "").replace("</think>", HIDDEN_TAG)
+        return {key: value for key, value in message.items() if value} | {"content": content}
 
     def _as_text(self, content: str) -> str:
         """A row, a web page or a quoted reply may hold "<|im_end|>", which must end no turn."""
         return self._starts_special.sub(lambda first: first[0] + BREAK, content)
 
-    def _render(self, messages: Sequence[Message]) -> str:
-        template, tools = self.tokenizer.chat_template, messages[0].get("tools") or None
-        for key in ("tools", "tool_calls"):
-            if any(message.get(key) for message in messages) and key not in str(template):
+    def _check_opening(self) -> None:
+        asked = self._render(EARLIER[:1])
+        opening = self._render(EARLIER).partition("@REPLY@")[0]
+        is_unopened = asked == self._render(EARLIER[:1], add_generation_prompt=False)
+        if is_unopened and opening.startswith(asked) and opening.removeprefix(asked).strip():
+            raise UserError(
+                f"This model's chat template starts a reply with {opening.removeprefix(asked)!r}, "
+                "but ignores add_generation_prompt. Add that branch to its chat_template.jinja."
+            )
+
+    def _check_kept(self, messages: Sequence[Message]) -> None:
+        """Put a mark in each text, and see that the template writes them all, and every tool."""
+        kind = repr([(m["role"], [key for key in m if m[key]]) for m in messages])
+        if kind in self._checked:
+            return
+        marked, wanted = [dict(message) for message in messages], {}
+        for number, message in enumerate(marked):
+            for key in ("content", "reasoning_content", "thinking"):
+                if message.get(key):
+                    message[key] = f"@{key}{number}@"
+                    wanted[message[key]] = f"the {key} of a {message['role']} message"
+            for key in ("tools", "tool_calls"):
+                for tool in message.get(key, ()):
+                    described = tool.get("function", tool) if isinstance(tool, dict) else {}
+                    wanted[described.get("name") or getattr(tool, "__name__", "")] = f'"{key}"'
+        text = self._render(marked)
+        for mark, what in wanted.items():
+            if mark not in text:
                 raise UserError(
-                    f'The task gives "{key}", which this model\'s chat template would leave out. '
-                    "Write them into the messages' text, or choose a model that is made for tools."
+                    f"The task gives {what}, which this model's chat template would leave out. "
+                    "Write it into a user message's text, or choose a model that is made for it."
                 )
+        self._checked.add(kind)
+
+    def _render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
+        template, tools = self.tokenizer.chat_template, messages[0].get("tools") or None
         if not template:
             return "".join(message["content"] + "\n\n" for message in messages)
-        options = {"add_generation_prompt": True, "enable_thinking": self.thinking}
+        options = {"add_generation_prompt": add_generation_prompt, "enable_thinking": self.thinking}
         try:
             return self.tokenizer.apply_chat_template(
                 messages, tools, tokenize=False, strftime_now=self._now.strftime, **options

@@ -236,7 +236,13 @@ def _merged(base: Any, adapter: str) -> Any:
     import peft
 
     place, revision = _find(adapter)
-    policy = peft.PeftModel.from_pretrained(base, place, torch_device="cpu", revision=revision)
+    try:
+        policy = peft.PeftModel.from_pretrained(base, place, torch_device="cpu", revision=revision)
+    except (RuntimeError, IndexError) as error:
+        raise ValueError(
+            f"its sizes do not fit {base_of(adapter)}, as when it added tokens to the vocabulary. "
+            f"Merge it with peft, and pass that folder. {' '.join(str(error).split())[:300]}"
+        ) from error
     placed = peft.get_peft_model_state_dict(policy)  # peft only warns of a misfit
     misfits = placed.keys() ^ peft.load_peft_weights(place, "cpu", revision=revision).keys()
     if misfits:

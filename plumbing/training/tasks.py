@@ -163,7 +163,7 @@ def _is_prompt(messages: Any, may_end: bool) -> bool:
     if not messages:
         return may_end
     asks = any(message["role"] != "assistant" for message in messages)
-    return asks and "tool_calls" not in messages[-1]
+    return asks and not messages[-1].get("tool_calls")
 
 
 def _is_reward(parts: Any) -> bool:
@@ -177,7 +177,7 @@ def _is_message(message: Any) -> bool:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         return False
     content = message.get("content")
-    return isinstance(content, str) or (content is None and "tool_calls" in message)
+    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
 
 
 def _is_finite(value: Any) -> bool:
