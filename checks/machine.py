@@ -13,8 +13,8 @@ def check(gpu: bool) -> None:
         faults.append(f"The environment needs 9 GiB of disk, and there are {free:.1f} free.")
     if any(faults):
         sys.exit("\n".join(f"Error: {fault}" for fault in faults if fault))
-    if gpu and free < 105:
-        print(f"Warning: {free:.0f} GiB of disk is free. `countdown` needs 105, with the install.")
+    if gpu and free < 111:
+        print(f"Warning: {free:.0f} GiB of disk is free. `countdown` needs 111, with the install.")
 
 
 if __name__ == "__main__":

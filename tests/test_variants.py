@@ -240,11 +240,10 @@ def test_each_diff_is_short_and_applies(forked, name):
     forked(name)
 
 
-def test_the_printed_diffs_are_the_files():
-    page = (ROOT / "docs/forking.md").read_text()
-    printed = re.findall(r"(?s)```diff\n(.*?)```", page)
-    for name, text in zip(["early-stop", "keep-best"], printed, strict=True):
-        assert (EXAMPLES / f"{name}.diff").read_text().endswith(text)
+def test_the_printed_diff_is_the_file():
+    (printed,) = re.findall(r"(?s)```diff\n(.*?)```", (ROOT / "docs/forking.md").read_text())
+    whole = (EXAMPLES / "early-stop.diff").read_text()
+    assert re.sub(r"(?m)^(@@|---|\+\+\+).*\n", "", whole) == printed
 
 
 def test_the_flags_of_each_variant_in_the_table_parse(forked):

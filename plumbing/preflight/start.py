@@ -103,6 +103,8 @@ class Start(AbstractContextManager["Start"]):
             state.queue.groups = []
 
     def __enter__(self) -> "Start":
+        if len(set(ranks.gather(files.digest_of(self.problems)))) > 1:
+            raise UserError("The ranks read different problems. Seed the random numbers in --data.")
         if ranks.is_first():
             self.path.mkdir(parents=True, exist_ok=True)
             self._held = files.lock(self.path, "run")
