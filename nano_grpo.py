@@ -11,7 +11,7 @@ likely and its worse ones less. That is Group Relative Policy Optimization (arXi
             A = (r - mean(r)) / std(r)                      # better or worse than the rest?
         loss = mean(-A * logp)                              # over every token that the model chose
         loss.backward(); optimizer.step()                   # DeepSpeed updates the weights
-        sync(model)                                         # vLLM gets the new ones
+        sync(model)                                         # vLLM will sample with the new ones
         end_step()                                          # a checkpoint may be made from here
 
 This file builds those lines one by one, and its last screen is that loop. The *policy* is the model
@@ -351,7 +351,7 @@ def assign_advantages(groups: Sequence[Group], cfg: Config) -> None:
 
 
 def is_tied(group: Group) -> bool:
-    """Is every advantage 0? With `np.any`, your own edit may give each token its own advantage."""
+    """Is every advantage 0? `np.any` allows one for each token, as in per-turn.diff."""
     return not any(np.any(episode.advantage) for episode in group)
 
 
@@ -366,23 +366,23 @@ def is_tied(group: Group) -> bool:
 
 def loss_weights(lengths: Tensor, cfg: Config) -> Tensor:
     """(P, G) numbers of tokens that count -> (P, G), the weight of each of those tokens."""
-    counts = lengths > 0
+    counted = lengths > 0
     if cfg.average == "token":  # every token counts the same (DAPO, arXiv:2503.14476)
         divisor = lengths.sum()
     elif cfg.average == "episode":  # every episode does, so a long one's tokens count less (GRPO)
-        divisor = lengths * counts.sum()
+        divisor = lengths * counted.sum()
     elif cfg.average == "prompt":  # every group does (ScaleRL, arXiv:2510.13786)
-        divisor = lengths.sum(dim=1, keepdim=True) * counts.any(dim=1).sum()
+        divisor = lengths.sum(dim=1, keepdim=True) * counted.any(dim=1).sum()
     else:  # a divisor that the replies' lengths cannot move (Dr. GRPO)
         divisor = torch.tensor(lengths.numel() * cfg.max_turns * cfg.max_tokens)
-    return counts.double() / divisor.clamp(min=1)
+    return counted.double() / divisor.clamp(min=1)
 
 
 def assign_weights(groups: Sequence[Group], cfg: Config) -> None:
     # A tied group has no policy gradient, but it can still count in the mean. `cfg.tied` chooses:
     #
     #     train      compute it like any other group, as a loss term of your own may need
-    #     skip       the same update, faster: unless a KL term needs the group, do not compute it
+    #     skip       like train, but with no KL term it is not computed: the same update, faster
     #     drop       leave it out of the mean too, so that the other groups weigh more
     #     resample   drop it, and draw another group in its place (section 9)
     if cfg.tied in ("drop", "resample"):
@@ -596,8 +596,8 @@ class Trainer:
             )
             self.wrapped = get_peft_model(self.model, lora)
 
-        # ZeRO-2 hands the optimizer each parameter group as one flat vector. AdamW does not mind,
-        # but an optimizer of matrices would silently find none: docs/examples/muon.diff has a way.
+        # ZeRO-2 hands the optimizer each parameter group as one flat vector, so one that works on
+        # matrices would silently do nothing: see muon.diff. For a head of your own, see ppo.diff.
         trained = [weight for weight in self.wrapped.parameters() if weight.requires_grad]
         adam = torch.optim.AdamW(
             trained, cfg.lr, cfg.betas, cfg.adam_eps, cfg.weight_decay, fused=True
@@ -605,9 +605,9 @@ class Trainer:
         self.engine, *_ = deepspeed.initialize(
             model=self.wrapped, optimizer=adam, config=deepspeed_settings(cfg, device)
         )
-        groups = self.engine.optimizer.param_groups  # each keeps its own multiple of the rate
-        self.lr_scales = [group["lr"] / cfg.lr if cfg.lr else 1.0 for group in groups]
-        self.updates = 0  # once this moves, the weights are no longer those of the step before
+        rates = [parameters["lr"] for parameters in self.engine.optimizer.param_groups]
+        self.lr_scales = [rate / cfg.lr if cfg.lr else 1.0 for rate in rates]  # for the schedule
+        self.updates = 0  # how `RunFolder` sees that the weights have changed since `end_step`
 
     @timed("train")
     @exits.uninterrupted()  # Ctrl-C waits for it
@@ -618,7 +618,7 @@ class Trainer:
         with_tree = tree.is_used(self.model, cfg.prefix_tree)
         shares = tree.share_out(groups, cfg.micro_batch_tokens, with_tree)  # those with a weight
         batches = [MicroBatch(episodes) for episodes in shares]
-        if not batches:  # no update at all: Adam's momentum would still move the weights
+        if not batches:  # make no update, since even with no gradient momentum moves the weights
             return log.results()
 
         for parameters, scale in zip(self.engine.optimizer.param_groups, self.lr_scales):
@@ -686,7 +686,7 @@ def send_weights(model: Any, llm: Any) -> None:
     """`plain_weights` merges any adapters into copies."""
     llm.wake_up(tags=["weights"])
     llm.collective_rpc("reload_weights", kwargs={"weights_iterator": plain_weights(model)})
-    engine.finish_reload(llm, plain_weights(model))  # and check that they arrived, bit for bit
+    engine.finish_reload(llm, plain_weights(model))  # and compare those that vLLM does not fuse
     llm.wake_up(tags=["kv_cache"])
     if not llm.reset_prefix_cache():  # what the old weights computed must not be reused
         raise RuntimeError("The sync failed: vLLM did not clear its prefix cache.")
@@ -697,7 +697,7 @@ def send_weights(model: Any, llm: Any) -> None:
 #
 # But on a GPU, a pass through the model costs about the same for 8 replies as for 128. So sampling
 # K steps' problems at once costs little more than sampling one's. The price is that later steps
-# train off-policy, on *stale* episodes up to K - 1 steps old, which is what the ratio is for.
+# train off-policy, on *stale* episodes about K steps old at most, which is what the ratio is for.
 # The queue also lets a step draw more groups in place of tied ones (DAPO's *dynamic sampling*).
 
 MOST_DRAWS = 8  # a step takes no more than this many times P groups
@@ -750,8 +750,8 @@ def next_groups(
 class TrainState:
     """What one step hands to the next. Every checkpoint holds it, so put your own here too.
 
-    A field takes plain values, tensors, episodes, or one object with `state_dict`. It is saved as
-    it was at `end_step`. But a large module is not copied there, so change it only in the update.
+    A field takes plain values, tensors, episodes, or one object with `state_dict`. `end_step` copies
+    it. A module over 16 MiB is not copied, so like the policy it may change only inside the update.
     """
 
     queue: Queue
@@ -788,7 +788,7 @@ def run(cfg: Config) -> None:
     folder = start.restore(trainer, state)  # from the newest checkpoint, if there is one
     sync(trainer.model, sampler)
 
-    # If the run stops inside this `with`, `folder` first saves the last finished step.
+    # If the run stops in here, `folder` saves the last finished step, unless its weights are gone.
     with start, Progress(folder.path, folder.step, cfg.steps, tracker) as progress, folder:
         if cfg.curriculum:  # how often does the start model solve each problem, in 8 tries?
             tries = partial(sampler.sample, cfg=replace(cfg, group_size=8))
@@ -798,6 +798,7 @@ def run(cfg: Config) -> None:
 
         folder.finish()  # saves the last step, also after a `break`
         if cfg.eval_every:
+            sync(trainer.model, sampler)
             evaluate(folder, sampler, data, report, cfg)
         card.publish(cfg, task, chat, data.eval_sets, folder.step)  # and make that step model/
 
@@ -829,7 +830,7 @@ def train(
 ) -> None:
     """The pseudocode at the top of this file."""
     for step in range(folder.step + 1, cfg.steps + 1):
-        if cfg.eval_every and folder.step % cfg.eval_every == 0:
+        if cfg.eval_every and (step - 1) % cfg.eval_every == 0:
             evaluate(folder, sampler, data, report, cfg)
 
         groups = next_groups(step, state, sampler, data, cfg)  # G attempts at each of P problems
@@ -838,7 +839,7 @@ def train(
 
         sampler.engine.sleep()  # hand the GPU to the trainer
         metrics = trainer.update(groups, cfg, learning_rate(step, cfg))  # logp, loss and step
-        sync(trainer.model, sampler)  # vLLM gets the new weights
+        sync(trainer.model, sampler)  # vLLM will load the new weights when it next samples
 
         report.log(step, metrics, groups)
         folder.end_step(step, state)  # a checkpoint holds the weights and `state` as they are here

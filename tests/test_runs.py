@@ -197,7 +197,7 @@ def test_a_moved_run_resumes_from_another_folder_without_its_data(letters, tiny,
 
 
 BREAKS = {
-    "after the update": "        report.log(step, metrics, groups)\n",
+    "after the update": "        sync(trainer.model, sampler)  # vLLM will load",
     "before the step's end": "        folder.end_step(step, state)",
 }
 

@@ -19,7 +19,7 @@ import nano_grpo as grpo
 from checks.tiny import LETTER_TASK, TEMPLATE
 from plumbing.messages import UserError
 from plumbing.storage.stored import read_config, read_log
-from plumbing.training import engine
+from plumbing.training import engine, report
 from plumbing.training.format import checkpoints
 
 SMALL = ["--prompts-per-step", 2, "--group-size", 4, "--max-tokens", 4, "--eval-every", 0]
@@ -256,3 +256,14 @@ def break_the_figure():
 def test_a_figure_that_fails_costs_no_step(letters, tmp_path):
     job = train(*letters, *SMALL, "--steps", 2, "--out", tmp_path, before=break_the_figure)
     assert job.output.count("curves.png failed") == 1 and Path(tmp_path, "model").exists()
+
+
+def break_the_second_row():
+    answers = [report.episode_metrics]  # the second call finds none
+    report.episode_metrics = lambda groups: answers.pop()(groups)
+
+
+def test_a_log_that_fails_stops_the_run_after_that_step_is_saved(letters, tmp_path):
+    flags = [*letters, *SMALL, "--steps", 5, "--out", tmp_path]
+    job = launch("nano_grpo", *flags, before=break_the_second_row)
+    assert job.status == 1 and "Traceback" in job.output and list(checkpoints(tmp_path)) == [2]

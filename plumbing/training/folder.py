@@ -1,4 +1,4 @@
-"""Ending a step, and keeping it: however the run ends, its last finished step is saved."""
+"""Ending a step, and keeping it: a run that stops saves its last finished step, if it still can."""
 
 import gc
 import random
@@ -128,7 +128,7 @@ class RunFolder(AbstractContextManager["RunFolder"]):
 
     def _rescue(self, error: BaseException) -> None:
         if ranks.count() > 1 and exits.state.in_collective:
-            return  # a save takes every rank, and the others are waiting inside DeepSpeed
+            raise UserError("That takes every rank, and the others may be waiting in DeepSpeed.")
         if not isinstance(error, ranks.AnotherStopped):
             ranks.leave(exits.status_of(error))
         if not isinstance(error, exits.DeadPolicy):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from plumbing.training import clock, logs, ranks
+from plumbing.training import clock, exits, logs, ranks
 from plumbing.training.format import EPISODES, METRICS
 from plumbing.training.metrics import episode_metrics
 from plumbing.training.protocols import Groups
@@ -28,12 +28,15 @@ class Report:
         """A step's row: `metrics`, and the numbers of its episodes."""
         passes = max(ranks.gather(self._engine.passes - self._passes))
         self._passes = self._engine.passes
-        row = {"step": step, **episode_metrics(groups), **metrics, **self._seconds()}
-        row |= {"decode_passes": passes, "sampled_groups": len(groups)}
-        if ranks.is_first():
-            logs.append(self._run / METRICS, [row])
-            logs.append(self._run / EPISODES, self._episodes(step, groups[: self._log_groups]))
-            self._show(row, next(self._episodes(step, groups)))
+        try:
+            row = {"step": step, **episode_metrics(groups), **metrics, **self._seconds()}
+            row |= {"decode_passes": passes, "sampled_groups": len(groups)}
+            if ranks.is_first():
+                logs.append(self._run / METRICS, [row])
+                logs.append(self._run / EPISODES, self._episodes(step, groups[: self._log_groups]))
+                self._show(row, next(self._episodes(step, groups)))
+        except Exception as error:  # the weights have moved, so the step must end to be saved
+            exits.request_stop(exits.explain(error), exits.status_of(error))
 
     def _seconds(self) -> dict[str, float]:
         """Since the last step was logged. An evaluation or a save is not part of a step."""
