@@ -750,8 +750,8 @@ def next_groups(
 class TrainState:
     """What one step hands to the next. Every checkpoint holds it, so put your own here too.
 
-    A field takes plain values, tensors, episodes, or one object with `state_dict`. `end_step` copies
-    it. A module over 16 MiB is not copied, so like the policy it may change only inside the update.
+    A field takes plain values, tensors, episodes, or one object with `state_dict`. It is copied at
+    `end_step`, but a module over 16 MiB is not: like the policy, it may change only in the update.
     """
 
     queue: Queue
