@@ -161,7 +161,7 @@ def test_a_template_that_would_drop_a_tools_output_is_refused_at_the_start(lette
     model = shutil.copytree(tiny, tmp_path / "model")
     template = TOOL_TEMPLATE.replace("in messages", "in messages if m.role != 'tool'")
     (model / "chat_template.jinja").write_text(template)
-    with_tools = PROMPT.replace("'hi'", "'hi', 'tools': [{'name': 'f'}]")
-    (tmp_path / "task.py").write_text(with_tools + REWARD)
+    with_tool = PROMPT.replace("'user'", "'tool' if replies else 'user'")
+    (tmp_path / "task.py").write_text(with_tool + REWARD)
     flags = ["--task", "task.py", "--model", model, "--max-turns", 2]
     assert "the content of a tool message" in refusal(*letters, *flags)

@@ -135,6 +135,7 @@ NO_TOOL_ROLE = "{% for m in messages if m.role != 'tool' %}" + TURN + "{% endfor
 RULES = {"role": "system", "content": "Be brief."}
 THOUGHT = {"role": "assistant", "content": "4", "reasoning_content": "hm"}
 PRICE = [{"type": "function", "function": {"name": "price", "parameters": {}}}]
+CALL = {"role": "assistant", "tool_calls": PRICE}
 
 
 @pytest.mark.parametrize(
@@ -143,6 +144,7 @@ PRICE = [{"type": "function", "function": {"name": "price", "parameters": {}}}]
         (NO_TOOL_ROLE, [{"role": "tool", "content": "41"}], False, "content of a tool message"),
         ("{# tools #}" + TEMPLATE, [ASK | {"tools": PRICE}], True, '"tools"'),
         (NO_TOOL_ROLE.replace("'tool'", "'system'"), [RULES, ASK], True, "system"),
+        ("{{ tools }}" + TEMPLATE, [ASK | {"tools": PRICE}, CALL, ASK], True, '"tool_calls"'),
         (TEMPLATE, [ASK, THOUGHT, ASK], True, "reasoning_content"),
     ],
 )

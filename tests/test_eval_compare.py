@@ -477,3 +477,12 @@ def test_a_number_is_one_setting_however_it_is_written(tmp_path):
 @pytest.mark.parametrize("rows", [[], [{"step": 0, "eval/holdout/reward": 0.5, "kl": None}]])
 def test_a_run_that_stopped_before_its_first_step_has_curves(rows):
     assert figures.curves(rows).startswith(b"\x89PNG")
+
+
+def test_a_seed_that_never_won_counts_as_0_in_the_accuracy(tmp_path, drawn):
+    runs = make_arm(tmp_path, [0.5, 0.5], seeds=(0, 1))
+    log = Path(runs[1], "metrics.jsonl")
+    log.write_text(log.read_text().replace("holdout/correct", "holdout/reward"))
+    compare(runs, str(tmp_path / "out"))
+    (row,) = read_table(tmp_path / "out").values()
+    assert float(row["Held-out accuracy (%) mean"]) == 25

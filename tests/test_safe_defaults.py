@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from helpers import config, read_lines, started, task_for, weightless_run
+from helpers import config, read_lines, started, task_for, task_of, weightless_run
 from launch import ROOT, Job, launch, train
 
 import nano_grpo as grpo
@@ -118,6 +118,38 @@ def test_a_damaged_checkpoint_is_named_with_a_way_on(two_steps, tmp_path, name, 
     job = launch("nano_grpo", "--out", run, "--resume", "--steps", 3)
     assert job.status == 2 and f"{path} is damaged" in job.output
     assert f"--model {checkpoints(run)[sound_step]}" in job.output
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "resume/*optim_states.pt"])
+def test_a_checkpoint_that_has_lost_a_file_is_refused(two_steps, tmp_path, name):
+    run = shutil.copytree(two_steps, tmp_path / "run")
+    next(checkpoints(run)[2].glob(name)).unlink()
+    job = launch("nano_grpo", "--out", run, "--resume", "--steps", 3)
+    assert job.status == 2 and f"{name} is damaged" in job.output
+
+
+@pytest.mark.parametrize("command", ["nano_grpo", "eval"])
+def test_a_damaged_checkpoint_is_refused_as_a_model(two_steps, tmp_path, command):
+    model = shutil.copytree(checkpoints(two_steps)[1], tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{{ messages }}")
+    job = launch(command, "--task", "countdown", "--model", model, "--out", tmp_path / "out")
+    assert job.status == 2 and "chat_template.jinja is damaged" in job.output
+
+
+def test_rows_with_nan_or_sets_are_the_same_after_an_edit(letters, tmp_path):
+    task, rows = tmp_path / "task.py", "[{'topic': n, 'gap': float('nan')} for n in 'abcdef']"
+    text = LETTER_TASK.read_text() + f"def problems(): return {rows}"
+    text += " + [{'topic': 'g', 'words': {'x', 'yy', 'zzz', 'w'}}]\n"
+    for steps in (1, 2):
+        task.write_text(text + "#" * steps)
+        flags = ["--task", task, "--data", task, "--steps", steps, "--out", tmp_path / "run"]
+        train(*letters, *SMALL, *flags, "--resume")
+    assert list(checkpoints(tmp_path / "run")) == [1, 2]
+
+
+def test_a_reward_whose_correct_is_none_without_a_win_has_an_accuracy_of_0():
+    task = task_of(reward=lambda *_: {"correct": None, "format": 1})
+    assert task.reward({}, ["x"]) == {"format": 1, "correct": 0}
 
 
 def test_the_model_shares_no_file_with_a_checkpoint(two_steps):

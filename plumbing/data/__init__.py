@@ -159,12 +159,11 @@ class Data:
             count = len({str(problem.get(column)) for problem in evaluated})
             if count > MAX_GROUPS:
                 raise UserError(f"--eval-by {column} has {count:,} values, over {MAX_GROUPS}.")
-        messages = self._task.build_prompt(self.train[0], [])
-        self.example = self._chat.encode(messages)
-        if messages[0].get("tools") and self._cfg.max_turns > 1:  # will their output get through?
-            self._chat.encode([{"role": "tool", "content": "?"}], first=False)
+        self.example = self._chat.encode(self._task.build_prompt(self.train[0], []))
         # A broken reward, or a sandbox that cannot isolate, shows now and not after the start-up.
-        self._task.rehearse(self.train[0], "I do not know.")
+        answer = self._task.rehearse(self.train[0], "I do not know.")
+        if answer:
+            self._chat.encode(answer, first=False)  # and so does a template that would drop it
 
         sets = "".join(f", {len(found):,} in {name}" for name, found in self.eval_sets.items())
         say(f"Problems: {len(self.train):,} to train on{sets}.")

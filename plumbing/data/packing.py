@@ -3,7 +3,8 @@
 The first line counts the dropped rows. Each other has a `set`, null for training, and one of:
 
     problem   the row, if it is plain JSON
-    pickle    the row, if it also has dates, tuples, arrays or the like
+    pickle    the row, if it also has dates, tuples, arrays or the like. `looks` is its digest,
+              since equal sets may pickle differently
     digest    which row of its Python file it is, if it has objects that only that file can make
 """
 
@@ -85,7 +86,7 @@ def stored(problem: Problem) -> dict[str, Any]:
         Trust().loads(content)
     except Exception:  # an object's own pickling can fail in any way
         return {"digest": digest(spelled(problem))}
-    return {"pickle": base64.b64encode(content).decode()}
+    return {"looks": digest(spelled(problem)), "pickle": base64.b64encode(content).decode()}
 
 
 def unpack(

@@ -25,6 +25,7 @@ def of_model(model: str) -> list[Candidate]:
         raise UserError(f"The model folder {model} does not exist. Checkpoints there: {beside}.")
     if (path / METRICS).exists() and (path / "source").is_dir():
         raise UserError(f"{model} is a run. Use --run {model}, or --model {path / 'model'}.")
+    damage.check(path, with_resume_state=False)
     return [Candidate(model, model)]
 
 

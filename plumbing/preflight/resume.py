@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from plumbing.data import Data, local_files, packing
+from plumbing.data.identity import spelled
 from plumbing.messages import UserError, flag, say
 from plumbing.preflight.effects import Effect, effect_of
 from plumbing.storage import damage, record
@@ -13,6 +14,7 @@ from plumbing.storage.stored import NOT_SETTINGS, StoredRun, read_log
 from plumbing.training import files, models, ranks
 from plumbing.training.chat import Chat
 from plumbing.training.format import checkpoint_path, checkpoints
+from plumbing.training.protocols import Problem
 from plumbing.training.tasks import BUILT_IN, Task
 
 READING = ("max_prompt_tokens", "max_model_len", "eval_data", "eval_limit")  # they choose rows
@@ -127,7 +129,7 @@ class Resume:
         edited = self._edited_file()
         if not edited:
             return
-        say(f"{edited} has been edited. Reading its problems again.")
+        say(f"{edited} is not as it was when the run began. Checking that its problems are.")
         as_then = {name: self._saved[name] for name in READING}
         if Path(self._cfg.data).name == edited.name and not Path(self._cfg.data).exists():
             as_then["data"] = str(edited)
@@ -140,7 +142,7 @@ class Resume:
             if name == "holdout" or not self.reads_eval_sets:
                 pairs.append((stored.eval_sets.get(name, []), problems))
         for old, new in pairs:
-            if list(map(packing.stored, old)) != list(map(packing.stored, new)):
+            if list(map(_looks, old)) != list(map(_looks, new)):
                 self._refuse(f"{edited} has been edited, and gives other problems than the run has")
 
     def _edited_file(self) -> Path | None:
@@ -156,3 +158,8 @@ class Resume:
             if files.digest(path) not in recorded.values():
                 return path
         return None
+
+
+def _looks(problem: Problem) -> str:
+    """Equal for equal rows, even those that hold NaN, sets or objects."""
+    return packing.stored(problem).get("digest") or spelled(problem)

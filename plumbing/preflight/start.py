@@ -12,7 +12,7 @@ from plumbing.data import Data, packing
 from plumbing.messages import UserError, say
 from plumbing.preflight import disk
 from plumbing.preflight.resume import Resume
-from plumbing.storage import aside, source
+from plumbing.storage import aside, damage, source
 from plumbing.storage.record import Record
 from plumbing.storage.stored import read_config, read_log
 from plumbing.training import checkpoint, files, ranks
@@ -34,6 +34,7 @@ class Start(AbstractContextManager["Start"]):
         self._last_start = self._stamp()
         if not cfg.dry_run and self._is_in_use():
             self._check_resume()
+        damage.check(Path(cfg.model), with_resume_state=False)  # it may be a checkpoint
         self.step = self._resume.step if self._resume else 0  # the run continues after this one
         began = self._resume.stored.config["began"] if self._resume and self.step else None
         self.began = datetime.fromisoformat(began) if began else datetime.now()

@@ -42,7 +42,7 @@ def _edits(path: Path, changes: Sequence[Mapping[str, Any]]) -> dict[int, Any]:
     """The code that each resume replaced, by step. Earlier releases left it out of `changes`."""
     found = {change["step"]: change["old"] for change in changes if change["name"] == "code"}
     for folder in path.glob("source/until-step-??????"):
-        found.setdefault(int(folder.name.removeprefix("until-step-")), _code(folder))
+        found[int(folder.name.removeprefix("until-step-"))] = _code(folder)
     return {step: code for step, code in found.items() if step and code}
 
 
@@ -167,7 +167,8 @@ def _eval_sets(run: Run) -> dict[str, str]:
         with gzip.open(run.path / PROBLEMS) as lines:
             for line in lines:
                 if line.startswith(b'{"set": "'):  # a training row has null, and is passed over
-                    sets[json.loads(line)["set"]].append(line)
+                    row = json.loads(line)
+                    sets[row["set"]].append(row.get("looks", "").encode() or line)
     except (OSError, EOFError, ValueError, zlib.error):  # format 1 stored none
         return {}
     return {name: files.digest_of(b"".join(sorted(rows))) for name, rows in sets.items()}
@@ -201,6 +202,6 @@ def notes_on(runs: Sequence[Run], by_label: Mapping[str, Arm]) -> Iterator[str]:
             yield f"A seed repeats in {label}. Its runs are averaged, as one seed."
         stored = [run.path / PROBLEMS for run in arm]
         if len({files.digest(path) for path in stored if path.exists()}) > 1:
-            yield f"The runs of {label} did not all have the same problems."
+            yield f"In {label}, the runs did not all store the same problems."
     if min(map(seed_count, by_label.values())) == 1:
         yield "With one seed there is no interval, and a difference may be luck. Run more seeds."

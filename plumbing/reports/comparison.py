@@ -61,7 +61,13 @@ def _metrics(runs: Sequence[Run], more: Sequence[str]) -> list[Metric]:
 def _by_seed(arm: Arm, metric: Metric) -> pd.DataFrame:
     """A row for each step and a column for each seed, of those that measured it."""
     measured = [run for run in arm if metric.key in run.log]
-    table = pd.DataFrame([run.log[metric.key] for run in measured], dtype=float)
+    columns = [run.log[metric.key] for run in measured]
+    if measured and metric.key.startswith("eval/") and metric.key.endswith("/correct"):
+        # A task may give that part only on a win. So an evaluation without it had none.
+        measured, reward = arm, metric.key.removesuffix("correct") + "reward"
+        both = [run.log.reindex(columns=[metric.key, reward]).dropna(how="all") for run in arm]
+        columns = [log[metric.key].fillna(0) for log in both]
+    table = pd.DataFrame(columns, dtype=float)
     table = table.groupby(pd.Index([run.seed for run in measured])).mean()
     return metric.scale * table.T.dropna(how="all").sort_index()
 

@@ -8,22 +8,26 @@ from plumbing.messages import UserError
 from plumbing.training import files
 from plumbing.training.format import CHECKSUMS, checkpoints
 
+NEEDED = ("resume/*model_states.pt", "resume/*optim_states.pt")
+
 
 def check(checkpoint: Path, with_resume_state: bool) -> None:
-    damaged = _damaged_weights(checkpoint)
+    damaged = _damaged_model(checkpoint)
     if with_resume_state and not damaged:
-        damaged = next(filter(_is_damaged, sorted(checkpoint.glob("resume/*.pt"))), None)
+        paths = sorted(checkpoint.glob("resume/*.pt"))
+        paths += [checkpoint / name for name in NEEDED if not any(checkpoint.glob(name))]
+        damaged = next(filter(_is_damaged, paths), None)
     if not damaged:
         return
-    remedy = "Put a good copy in its place."
-    for other in reversed(checkpoints(checkpoint.parents[1]).values()):
-        if not _damaged_weights(other):
+    remedy = f"Put a good copy there or, if you edited it, delete {CHECKSUMS} beside it."
+    for other in reversed(checkpoints(checkpoint.absolute().parent.parent).values()):
+        if not _damaged_model(other):
             remedy += f" Or go on from sound weights, in a new --out, with --model {other}."
             break
     raise UserError(f"{damaged} is damaged: it is not as it was saved. {remedy}")
 
 
-def _damaged_weights(checkpoint: Path) -> Path | None:
+def _damaged_model(checkpoint: Path) -> Path | None:
     listing = checkpoint / CHECKSUMS
     try:
         expected = json.loads(listing.read_bytes()) if listing.exists() else {}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from copy import deepcopy
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -117,7 +118,7 @@ class Chat:
         kind = repr([(m["role"], [key for key in m if m[key]]) for m in messages])
         if kind in self._checked:
             return
-        marked, wanted = [dict(message) for message in messages], {}
+        marked, wanted = [deepcopy(message) for message in messages], {}
         for number, message in enumerate(marked):
             for key in ("content", "reasoning_content", "thinking"):
                 if message.get(key):
@@ -125,8 +126,10 @@ class Chat:
                     wanted[message[key]] = f"the {key} of a {message['role']} message"
             for key in ("tools", "tool_calls"):
                 for tool in message.get(key, ()):
-                    described = tool.get("function", tool) if isinstance(tool, dict) else {}
-                    wanted[described.get("name") or getattr(tool, "__name__", "")] = f'"{key}"'
+                    mark = getattr(tool, "__name__", f"{key}_{len(wanted)}_mark")
+                    wanted[mark] = f'"{key}"'
+                    if isinstance(tool, dict):  # and not a function, which keeps its name
+                        tool.get("function", tool)["name"] = mark
         text = self._render(marked)
         for mark, what in wanted.items():
             if mark not in text:

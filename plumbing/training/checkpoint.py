@@ -32,7 +32,8 @@ def save(trainer: Any, fields: dict[str, Any], export: weights.Export, folder: P
     if trainer.wrapped is not trainer.model:
         _save_adapter(trainer.wrapped, export.base, folder / "adapter")
         weights.follow_umask(folder)
-    sums = {str(f.relative_to(folder)): files.checksum(f) for f in folder.rglob("*.safetensors")}
+    paths = [path for path in [*folder.iterdir(), *folder.glob("adapter/*")] if path.is_file()]
+    sums = {str(path.relative_to(folder)): files.checksum(path) for path in paths}
     (folder / CHECKSUMS).write_text(json.dumps(sums))
 
 

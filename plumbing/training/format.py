@@ -4,7 +4,7 @@ from pathlib import Path
 
 METRICS, EPISODES = "metrics.jsonl", "episodes.jsonl"
 PROBLEMS, PASS_RATES = "problems.jsonl.gz", "pass_rates.jsonl"
-CHECKSUMS = "checksums.json"  # in a checkpoint, of its weights
+CHECKSUMS = "checksums.json"  # in a checkpoint, of its model's files
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

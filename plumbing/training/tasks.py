@@ -127,7 +127,7 @@ class Task:
             raise UserError(
                 f"{self.path.name}'s build_prompt returned {_brief(messages)} for the problem "
                 f'{_brief(problem)}. It must return [{{"role": "user", "content": "some text"}}] '
-                "or more such messages, or [] after a reply to end the episode."
+                "or more such messages, the last of them all text, or [] to end the episode."
             )
         return list(messages)
 
@@ -142,15 +142,20 @@ class Task:
                 f"{_brief(problem)} and the reply {_brief(replies[-1])}. It must return named, "
                 'finite numbers, such as {"correct": 1.0}.'
             )
-        return {name: float(value) for name, value in parts.items() if value is not None}
+        given = {name: float(value) for name, value in parts.items() if value is not None}
+        if "correct" in parts and any(name[0] != "_" for name in given):
+            given.setdefault("correct", 0.0)  # so that a step with no win has an accuracy
+        return given
 
-    def rehearse(self, problem: Problem, reply: str) -> None:
-        """Grade a made-up reply, so that a broken reward shows before any weights load."""
+    def rehearse(self, problem: Problem, reply: str) -> list[Message]:
+        """Grade and answer a made-up reply, so that a broken task shows before weights load."""
         group = [_made_up_episode(problem), _made_up_episode(problem)]
         for episode in group:
             self.build_prompt(problem, [], episode)
             episode.replies, episode.lengths, episode.tokens = [reply], [1], [0]
         self.reward(problem, [reply], group[0], group)
+        goes_on = self._options["max_turns"] > 1
+        return self.build_prompt(problem, [reply], group[1]) if goes_on else []
 
     def eval_samples(self, chosen: int | None, group_size: int) -> int:
         """An evaluation's episodes of each problem. A reward that compares them needs a group."""
@@ -163,7 +168,7 @@ def _is_prompt(messages: Any, may_end: bool) -> bool:
     if not messages:
         return may_end
     asks = any(message["role"] != "assistant" for message in messages)
-    return asks and not messages[-1].get("tool_calls")
+    return asks and not any(map(messages[-1].get, ("tool_calls", "reasoning_content", "thinking")))
 
 
 def _is_reward(parts: Any) -> bool:

@@ -23,7 +23,7 @@ GRACE_SECONDS = 5
 
 
 class _news:
-    """Calls may queue for a grader, so the count starts again whenever one of them gets on."""
+    """The ticks since any call got on. Not each call's own, as they may queue for a grader."""
 
     ticks = 0
 
