@@ -60,12 +60,14 @@ def read_script(source: str, function: str | None, statement: str, setup: str = 
 
 
 def check_passable(tests: dict, statement: str) -> None:
-    """Raises UnusableRow if a right program would fail these asserts."""
+    """Raises UnusableRow if a right program would fail these asserts, or an empty one pass."""
     source = "\n".join(tests["asserts"])
     script = read_script(source, tests["fn_name"], statement, tests.get("setup", ""))
     if script.footer.split().count("check(_candidate)") > 1:
         raise UnusableRow("one test script would replace another's `check`")
     tree = ast.parse(source)
+    if all(ast.unparse(node.test).endswith(" == None") for node in _nodes(tree, ast.Assert)):
+        raise UnusableRow("the tests expect only None, so an empty function would pass")
     asked = {script.function, *script.others}
     classes = {name for name in asked if name[0].isupper()}
     classes |= {node.name for node in _nodes(tree, ast.ClassDef)}
@@ -103,20 +105,6 @@ def _needs_one_process(node: ast.AST, asked: set[str], objects: set[str]) -> boo
             methods = {method.name for method in _nodes(node, ast.FunctionDef)}
             return bool(node.bases or methods - {"__init__", "__repr__"})
     return False
-
-
-def compared_values(source: str) -> list[str] | None:
-    """The values, if each assert is `call == value` and so accepts one answer in one order."""
-    values = []
-    for node in _nodes(ast.parse(source), ast.Assert):
-        match node.test:
-            case ast.Compare(ast.Call(callee), [ast.Eq()], [value]):
-                if ast.unparse(callee) in KNOWN or _nodes(value, ast.Call):
-                    return None
-                values.append(ast.unparse(value))
-            case _:
-                return None
-    return values
 
 
 def _function_under_test(

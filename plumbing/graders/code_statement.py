@@ -32,28 +32,15 @@ def about_any_case(statement: str) -> str:
     return " ".join(text for text in _sentences(statement) if re.search(SAYS["any_case"], text))
 
 
-def has_many_answers(statement: str, outputs_are_single: bool) -> bool:
-    """Whether several outputs are right. `outputs_are_single` if each is a number, yes or no."""
+def has_many_answers(statement: str) -> bool:
+    """Whether several outputs may be right."""
     if re.search(SAYS["any_answer"], statement):
         return True
-    return any(_frees_the_order(text, outputs_are_single) for text in _sentences(statement))
-
-
-def _frees_the_order(sentence: str, outputs_are_single: bool) -> bool:
-    """Whether it says "in any order" of the output, and not of something in the story."""
-    found = re.search(SAYS["any_order"], sentence)
-    if not found:
-        return False
-    what = found["what"]
-    if re.match(SAYS["one_value"], what) and not re.search(SAYS["more_values"], what):
-        return False
-    if not outputs_are_single:
-        return True
-    # One item has no order, so only a plain instruction outweighs the tests.
-    if found["verb"] == "return" and not re.search("answer|result|them", what):
-        return False
-    is_instruction = re.search(SAYS["to_the_solver"], sentence[: found.start()])
-    return bool(is_instruction) and not re.search(SAYS["clause"], what)
+    for sentence in _sentences(statement):
+        for what in re.findall(SAYS["any_order"], sentence):
+            if not re.match(SAYS["one_value"], what) or re.search(SAYS["more_values"], what):
+                return True
+    return False
 
 
 def _sentences(statement: str) -> list[str]:

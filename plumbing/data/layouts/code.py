@@ -4,7 +4,7 @@ import json
 import re
 
 from plumbing.data.layouts import Columns, Row, labels, one_spaced, present
-from plumbing.graders.code_asserts import check_passable, compared_values
+from plumbing.graders.code_asserts import check_passable
 from plumbing.graders.code_layouts import cases, checked_tests, decoded
 from plumbing.graders.code_statement import SAYS, TABLES, has_many_answers
 from plumbing.messages import UnusableRow
@@ -19,7 +19,6 @@ NOT_LABELS = [*KNOWN["questions"], *KNOWN["tests"], *KNOWN["more_tests"], *KNOWN
 OPTIONS = ["sandboxes", "memory_mb", "disk_mb", "timeout", "max_tests"]
 
 LONGEST_QUESTION = 2_000_000  # a longer one would take seconds and gigabytes to search
-ONE_ITEM = re.compile(r"(?i)\W*([-+.\de]+|yes|no|true|false|none)\W*")
 
 
 def find_columns(rows: list[Row]) -> Columns:
@@ -54,9 +53,12 @@ def to_problem(row: Row, columns: Columns) -> Problem:
         tests = _tests(row, columns, statement)
     if "asserts" in tests:
         check_passable(tests, statement)
+    elif "fn_name" in tests and all(str(output) == "None" for output in tests["outputs"]):
+        raise UnusableRow("the tests expect only None, so an empty function would pass")
     elif "fn_name" not in tests and re.search(SAYS["not_stdin"], statement):
         raise UnusableRow("an interactive problem, or a class to write with tests for stdin")
-    _check_one_answer(question, tests)
+    if has_many_answers(question):  # tests that store one of them would punish the others
+        raise UnusableRow("any valid answer will do, and only one is stored")
     statement = statement.replace("\r\n", "\n").replace("\r", "\n")
     found = _labels(_inside(row, "info") if "info" in columns["tests"] else {}) | _labels(row)
     return found | {"problem": statement, "tests": _storable(tests)}
@@ -129,18 +131,6 @@ def _tests(row: Row, columns: Columns, statement: str) -> dict:
     if are_wrapped and (column == "info" or (like_apps and not is_text)):
         tests["maybe_wrapped"] = True
     return tests
-
-
-def _check_one_answer(question: str, tests: dict) -> None:
-    """Tests that store one of several right answers would punish the others."""
-    expected = tests.get("outputs") or compared_values("\n".join(tests["asserts"]))
-    if expected is None:
-        return
-    if all(str(output) == "None" for output in expected) and "fn_name" in tests:
-        raise UnusableRow("the tests expect only None, so an empty function would pass")
-    are_single = all(ONE_ITEM.fullmatch(str(output)) for output in expected)
-    if has_many_answers(question, are_single):
-        raise UnusableRow("any valid answer will do, and only one is stored")
 
 
 def _storable(tests: dict) -> dict:
