@@ -254,7 +254,7 @@ def test_runaway_programs_fail_and_leave_nothing(own_pool, tmp_path):
     "program, tests, failure",
     [
         ("def f(): pass", "f()", None),
-        ("def f(): pass", "assert f()", "wrong"),
+        ("def f(): pass", "assert f()", "error"),
         ("import time\ndef f(): time.sleep(600)", "f()", "time"),
         ("def f(): pass", "while True: pass", "time"),
         ("def f(): return len(b'x' * 80 * 2**20)", "f()", "memory"),

@@ -1,7 +1,6 @@
 """Run a program against a problem's tests. No program passes by reading the expected answers."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 
 from plumbing.graders.code_asserts import read_script
@@ -33,15 +32,7 @@ def first_failure(
     with pool.slot:
         if "asserts" in tests:
             return _failed_assert(job, tests, pool, max_tests, statement)
-        judge = Judge(statement)
-        for case, right_answers in _cases(job, tests, max_tests):
-            result = pool.run(case)
-            watchdog.progress()  # hundreds of slow tests are no hang
-            if result.failure:
-                return result.failure
-            if not judge.accepts(case, result.output, right_answers):
-                return "wrong"
-    return None
+        return _failed_case(job, tests, pool, max_tests, Judge(statement))
 
 
 def _chosen(count: int, max_tests: int | None) -> list[int]:
@@ -50,21 +41,29 @@ def _chosen(count: int, max_tests: int | None) -> list[int]:
     return [(step + 1) * count // kept - 1 for step in range(kept)]
 
 
-def _cases(job: Job, tests: dict, max_tests: int | None) -> Iterator[tuple[Job, list]]:
-    """For each test, the job for a fresh sandbox, and the answers that are right."""
+def _failed_case(
+    job: Job, tests: dict, pool: Pool, max_tests: int | None, judge: Judge
+) -> str | None:
+    """Each test has a fresh sandbox, which gets its input and nothing else."""
     for index in _chosen(len(tests["inputs"]), max_tests):
         given = tests["inputs"][index]
         expected = tests["outputs"][index]
         # Room for any right answer, and little more for a program that prints without end.
         room = job.limits.output_bytes + 8 * len(str(expected))
         case = replace(job, limits=replace(job.limits, output_bytes=room))
-        if "fn_name" not in tests:
-            yield replace(case, stdin=given), [expected]
-            continue
         if "literals" in tests:
             given, expected = decoded(given), decoded(expected)
+        if "fn_name" in tests:
+            case = replace(case, call=(tests["fn_name"], given))
+        else:
+            case = replace(case, stdin=given)
+
+        result = pool.run(case)
+        watchdog.progress()  # hundreds of slow tests are no hang
         right_answers = [expected, expected[0]] if "maybe_wrapped" in tests else [expected]
-        yield replace(case, call=(tests["fn_name"], given)), right_answers
+        if result.failure or not judge.accepts(case, result.output, right_answers):
+            return result.failure or "wrong"
+    return None
 
 
 def _failed_assert(
@@ -83,11 +82,9 @@ def _failed_assert(
     with_stubs = ("import stubs as _stubs; _find = _stubs.Stub", *header)
     tester = Job(f"{source}\n_stubs.finish()", limits=job.limits, helpers=with_stubs)
     failure = pool.run(job, tester).failure
-    if failure:
-        return failure
-
-    # Those tests saw copies of its values. A copy of [[0] * n] * n has rows that share nothing.
-    classes = re.findall(r"(?m)^class (\w+)", "\n".join(job.helpers))
-    shared = [f"{name} = _find({name!r})" for name in classes]
-    failure = pool.run(replace(job, open_tests=(source, (*header, *shared)))).failure
+    if not failure:
+        # Those tests saw copies of its values. A copy of [[0] * n] * n has rows that share nothing.
+        classes = re.findall(r"(?m)^class (\w+)", "\n".join(job.helpers))
+        shared = [f"{name} = _find({name!r})" for name in classes]
+        failure = pool.run(replace(job, open_tests=(source, (*header, *shared)))).failure
     return "wrong" if failure == "error" else failure

@@ -81,7 +81,7 @@ class Job:
 class Result:
     output: bytes  # stdout, or for a call its value as plain_data.py writes it
     # None after exit status 0. Otherwise "error", "killed" (by SIGKILL from outside), the limit
-    # that was passed ("time", "memory", "disk", "output" or "threads"), or "wrong" if tests failed.
+    # that was passed ("time", "memory", "disk", "output" or "threads"). Failed tests are an error.
     failure: str | None
 
 

@@ -16,6 +16,7 @@ import sysconfig
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from plumbing.sandbox import MB, Limits, SandboxError, runner
 from plumbing.sandbox.syscalls import syscall_filter
@@ -47,7 +48,7 @@ MAX_OPEN_FILES = 64
 PR_SET_PDEATHSIG = 1
 CAPABILITY_VERSION_3 = 0x20080522
 
-Streams = tuple[int, int]  # stdin and stdout, as subprocess takes them
+Streams = tuple[Any, Any]  # stdin and stdout, as subprocess takes them
 Started = tuple[subprocess.Popen, int]  # and the id of the Python that runs the program
 
 

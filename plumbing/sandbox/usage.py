@@ -27,24 +27,16 @@ class Running:
     failure: str | None = None  # once it has ended, as in Result
 
     def has_ended(self) -> bool:
-        if self.process.returncode is not None:
-            return True
         ended, status, used = os.wait4(self.process.pid, os.WNOHANG)
         if not ended:
             return False
 
-        # Measure once more, so that the verdict does not depend on when we happened to look.
         code = self.process.returncode = os.waitstatus_to_exitcode(status)
-        if used.ru_utime + used.ru_stime > self.limits.seconds:
-            self.failure = "time"
-        elif used.ru_maxrss * 1024 > self.limits.memory_mb * MB:
-            self.failure = "memory"
-        elif _folder_is_over(self.scratch, self.limits.disk_mb * MB):
-            self.failure = "disk"
-        elif code in (-signal.SIGKILL, 128 + signal.SIGKILL):  # bwrap adds 128
-            self.failure = "killed"
-        elif code != 0:
-            self.failure = "error"
+        # Measure once more, so that the verdict does not depend on when we happened to look.
+        self.failure = self._compare(used.ru_utime + used.ru_stime, used.ru_maxrss)
+        if code and not self.failure:
+            was_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)  # bwrap adds 128
+            self.failure = "killed" if was_killed else "error"
         return True
 
     def is_awake(self) -> bool:
@@ -61,19 +53,20 @@ class Running:
 
         fields = _proc(f"{folder}/stat").rpartition(")")[2].split()  # those after its name
         ticks = sum(map(int, fields[11:13]))  # in user mode and in the kernel
-        if ticks / os.sysconf("SC_CLK_TCK") > self.limits.seconds:
-            return "time"
         used = _numbers(_proc(f"{folder}/status") + _proc(f"{folder}/io"))
-        if (used["VmRSS"] + used["VmSwap"]) * 1024 > self.limits.memory_mb * MB:
-            return "memory"
         if used["Threads"] > MAX_THREADS:
             return "threads"
         # A deleted file that is still open fills the disk but no folder, so count the writes too.
-        written = max(used["wchar"], used["write_bytes"])
-        room = self.limits.disk_mb * MB
-        if written > room or _folder_is_over(self.scratch, room):
+        if max(used["wchar"], used["write_bytes"]) > self.limits.disk_mb * MB:
             return "disk"
-        return None
+        return self._compare(ticks / os.sysconf("SC_CLK_TCK"), used["VmRSS"] + used["VmSwap"])
+
+    def _compare(self, seconds: float, memory_kb: int) -> str | None:
+        if seconds > self.limits.seconds:
+            return "time"
+        if memory_kb * 1024 > self.limits.memory_mb * MB:
+            return "memory"
+        return "disk" if _folder_is_over(self.scratch, self.limits.disk_mb * MB) else None
 
     def _threads(self) -> dict[str, str]:
         """Each thread's status, by its id."""

@@ -11,10 +11,10 @@ import os
 import select
 import shutil
 import signal
-import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Any
 
 from plumbing.sandbox import MB, Job, Result, SandboxError, isolation, runner, workers
@@ -29,44 +29,33 @@ WALL_FACTOR = 3  # a program may sleep or block for this many times its CPU limi
 def run(job: Job, tests: Job | None, kind: str, folders: list[Path]) -> Result | str:
     """How the program ended, or why the sandbox itself failed. Nothing of either is left."""
     try:
-        if tests is None:
-            return _run_alone(job, kind, folders[0])
-        return _run_with_tests(job, tests, kind, folders)
+        return _run(job, tests, kind, folders)
     except Exception as error:
         return str(error)
     finally:
         # Not shutil.rmtree, which a deep enough tree defeats. This also finishes if we are ended.
-        if subprocess.Popen(["rm", "-rf", "--", *folders]).wait():
+        if Popen(["rm", "-rf", "--", *folders]).wait():
             raise SandboxError(f"could not remove {folders[0]}")
 
 
-def _run_alone(job: Job, kind: str, scratch: Path) -> Result:
-    _prepare(scratch, job, serves=False)
-    # A real file rather than a pipe: fast readers ask for its size, or map it.
-    with (
-        open(scratch / runner.STDIN_FILE, "rb") as stdin,
-        _started(job, kind, scratch, (stdin.fileno(), subprocess.PIPE)) as program,
-    ):
-        return _watch([program])
+def _run(job: Job, tests: Job | None, kind: str, folders: list[Path]) -> Result:
+    _prepare(folders[0], job, serves=tests is not None)
+    if tests is None:
+        # A real file rather than a pipe: fast readers ask for its size, or map it.
+        with (
+            open(folders[0] / runner.STDIN_FILE, "rb") as stdin,
+            _started(job, kind, folders[0], (stdin, PIPE)) as program,
+        ):
+            return _watch([program], program.process.stdout)
 
-
-def _run_with_tests(job: Job, tests: Job, kind: str, folders: list[Path]) -> Result:
-    """Two sandboxes, each with its stdout joined to the other's stdin."""
-    _prepare(folders[0], job, serves=True)
+    # Two sandboxes, each with its stdout joined to the other's stdin.
     _prepare(folders[1], tests, serves=False)
-    calls_out, calls_in = os.pipe()
-    answers_out, answers_in = os.pipe()
-    with contextlib.ExitStack() as stack:
-        try:
-            program = stack.enter_context(_started(job, kind, folders[0], (calls_out, answers_in)))
-            tester = stack.enter_context(_started(tests, kind, folders[1], (answers_out, calls_in)))
-        finally:
-            for end in (calls_out, calls_in, answers_out, answers_in):
-                os.close(end)  # or neither would notice that the other has ended
-        result = _watch([program, tester])
-    if program.failure is None and tester.failure == "error":
-        return Result(b"", "wrong")
-    return result
+    with _started(job, kind, folders[0], (PIPE, PIPE)) as program:
+        pipes: isolation.Streams = (program.process.stdout, program.process.stdin)
+        with _started(tests, kind, folders[1], pipes) as tester:
+            for pipe in pipes:
+                pipe.close()  # or neither would notice that the other has ended
+            return _watch([program, tester])
 
 
 def _prepare(scratch: Path, job: Job, serves: bool) -> None:
@@ -103,36 +92,32 @@ def _await_runner(stderr: Any) -> None:
         said += chunk
 
 
-def _watch(sandboxes: list[Running]) -> Result:
-    """Collect the first one's output, until all have ended or one passes a limit."""
+def _watch(sandboxes: list[Running], stdout: Any = None) -> Result:
+    """Collect the output, until all have ended or one passes a limit."""
     limits = sandboxes[0].limits
-    stdout = sandboxes[0].process.stdout  # None if it leads to the tests
     output = bytearray()
     running = sandboxes
-    checked = time.monotonic()
     asleep = 0.0
     while running:
+        began = time.monotonic()
         chunk = _read(stdout, POLL_SECONDS) if stdout else b""
         if chunk:
             output += chunk
             if len(output) > limits.output_bytes:
                 return Result(b"", "output")
         elif chunk is not None:
-            time.sleep(POLL_SECONDS / 10)
+            signal.sigtimedwait([signal.SIGCHLD], POLL_SECONDS)
             running = [sandbox for sandbox in running if not sandbox.has_ended()]
 
-        now = time.monotonic()
-        if running and now >= checked + POLL_SECONDS:
-            # This clock stands still while a thread waits for a core, so load fails no program.
-            if not any(sandbox.is_awake() for sandbox in running):
-                asleep += now - checked
-            checked = now
-            if asleep > WALL_FACTOR * limits.seconds:
-                return Result(bytes(output), "time")
-            for sandbox in running:
-                limit = sandbox.passed_limit()
-                if limit:
-                    return Result(bytes(output), limit)
+        # This clock stands still while a thread waits for a core, so load fails no program.
+        if running and not any(sandbox.is_awake() for sandbox in running):
+            asleep += time.monotonic() - began
+        if asleep > WALL_FACTOR * limits.seconds:
+            return Result(bytes(output), "time")
+        for sandbox in running:
+            limit = sandbox.passed_limit()
+            if limit:
+                return Result(bytes(output), limit)
 
     failures = [sandbox.failure for sandbox in sandboxes if sandbox.failure]
     if "killed" in failures:  # which may be why the other failed
@@ -147,4 +132,5 @@ def _read(pipe: Any, seconds: float) -> bytes | None:
 
 
 if __name__ == "__main__":
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # so that _watch misses none
     workers.serve(run)
