@@ -91,16 +91,9 @@ def test_intellect_arguments_may_be_json_python_or_a_list():
     }
 
 
-def test_values_that_json_would_change_are_kept_as_literals():
-    tests = code_problem(intellect_row(fn_name="f", inputs=["{1: (2,)}"], outputs=["true"]))[
-        "tests"
-    ]
-    assert tests == {
-        "fn_name": "f",
-        "inputs": ["[{1: (2,)}]"],
-        "outputs": ["True"],
-        "literals": True,
-    }
+def test_tests_that_were_stored_as_literals_load_unchanged():
+    tests = {"fn_name": "f", "inputs": ["[{1: (2,)}]"], "outputs": ["True"], "literals": True}
+    assert code_problem({"problem": "Solve it.", "tests": tests})["tests"] == tests
 
 
 @pytest.mark.parametrize("outputs, wrapped", [([[1], [2]], True), ([[1], [1, 2]], False)])
@@ -336,6 +329,7 @@ def test_any_order_counts_only_if_it_is_said_of_the_output(statement, many):
         (intellect_row(fn_name="f", inputs=["print(1)"], outputs=["1"]), "neither JSON nor"),
         (intellect_row(fn_name="a b", inputs=["1"], outputs=["1"]), "not a Python name"),
         (intellect_row(fn_name="f", inputs=[["1"]], outputs=["("], literals=1), "neither JSON"),
+        (intellect_row(fn_name="f", inputs=["{1: (2,)}"], outputs=["1"]), "more than JSON"),
         (mbpp_row(), "no tests"),
         (mbpp_row(3), "assert nothing"),
         (mbpp_row("assert f(1"), "not valid Python"),

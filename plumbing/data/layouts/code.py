@@ -59,9 +59,11 @@ def to_problem(row: Row, columns: Columns) -> Problem:
         raise UnusableRow("an interactive problem, or a class to write with tests for stdin")
     if has_many_answers(question):  # tests that store one of them would punish the others
         raise UnusableRow("any valid answer will do, and only one is stored")
+    if json.loads(json.dumps(tests, skipkeys=True, default=repr)) != tests:
+        raise UnusableRow("a call's values are more than JSON can hold: write the tests as asserts")
     statement = statement.replace("\r\n", "\n").replace("\r", "\n")
     found = _labels(_inside(row, "info") if "info" in columns["tests"] else {}) | _labels(row)
-    return found | {"problem": statement, "tests": _storable(tests)}
+    return found | {"problem": statement, "tests": tests}
 
 
 def identity(problem: Problem) -> str:
@@ -131,15 +133,6 @@ def _tests(row: Row, columns: Columns, statement: str) -> dict:
     if are_wrapped and (column == "info" or (like_apps and not is_text)):
         tests["maybe_wrapped"] = True
     return tests
-
-
-def _storable(tests: dict) -> dict:
-    """The same tests, as literals if JSON would change them."""
-    if json.loads(json.dumps(tests, skipkeys=True, default=repr)) == tests:
-        return tests
-    inputs = [repr(given) for given in tests["inputs"]]
-    outputs = [repr(expected) for expected in tests["outputs"]]
-    return checked_tests(tests | {"inputs": inputs, "outputs": outputs, "literals": True})
 
 
 def _labels(row: Row) -> Row:
