@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -12,6 +11,7 @@ from plumbing.sandbox import Job, plain_data
 
 TOLERANCE = {"abs_tol": 1e-6, "rel_tol": 1e-6}  # for an expected decimal, if none is stated
 DECIMAL = re.compile(r"[-+]?\d*\.\d+([eE][-+]?\d+)?")
+WORD = re.compile(r"\S+|\n(?=[^\S\n]*\S)")  # or the break before a line that is not blank
 
 
 class Judge:
@@ -28,22 +28,17 @@ class Judge:
         if job.call is None:
             return self.same_text(output.decode(errors="replace"), right_answers[0])
         try:
-            # Read anew for each, since comparing uses an iterator up.
             return any(self.same_value(plain_data.loads(output), right) for right in right_answers)
         except Exception:  # the program can write anything there
             return False
 
     def same_text(self, actual: str, expected: str) -> bool:
         """The same words on the same lines, whatever the spacing and the blank lines."""
-        ours, theirs = _words(actual), _words(expected)
-        if ours == theirs:
-            return True
+        ours, theirs = WORD.findall(actual.strip()), WORD.findall(expected.strip())
         return len(ours) == len(theirs) and all(map(self._same_word, ours, theirs))
 
     def same_value(self, actual: Any, expected: Any) -> bool:
         """Python's `==`, but tuples equal lists, floats may be rounded and keys may be JSON's."""
-        if isinstance(actual, Iterator):
-            actual = list(actual)
         if isinstance(actual, Fraction) and actual.denominator != 1:
             actual = float(actual)
 
@@ -90,11 +85,3 @@ class Judge:
 def _json_key(key: Any) -> Any:
     """Tests stored as JSON hold the key 1 as "1"."""
     return json.dumps(key) if isinstance(key, int | float | None) else key
-
-
-def _words(text: str) -> list[str]:
-    words = []
-    for line in text.split("\n"):
-        if line.strip():
-            words += [*line.split(), "\n"]
-    return words

@@ -4,15 +4,15 @@ This file is copied into sandboxes, and so imports nothing of ours.
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from fractions import Fraction
 from typing import Any
 
 Tagger = Callable[[Any], tuple[str, Any] | None]  # a value's tag and content, if it needs its own
-CONTAINERS = {"tuple": tuple, "frozenset": frozenset, "set": Set, "iterator": Iterator}
+CONTAINERS = {"tuple": tuple, "frozenset": frozenset, "set": Set}
 # By tag, what makes a value of its content.
 MAKERS: dict[str, Any] = {kind.__name__: kind for kind in (dict, tuple, frozenset, set, complex)}
-MAKERS |= {"iterator": iter, "bytes": bytes.fromhex, "fraction": lambda x: Fraction(x[0], x[1])}
+MAKERS |= {"bytes": bytes.fromhex, "fraction": lambda x: Fraction(x[0], x[1])}
 
 
 def dumps(value: object, tagger: Tagger = lambda _: None) -> bytes:
