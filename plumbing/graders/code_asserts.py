@@ -8,15 +8,15 @@ import ast
 import builtins
 import functools
 import re
-import site
 import sys
 from importlib.machinery import PathFinder
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from plumbing.graders.code_helpers import Definition, given_code, helpers
+from plumbing.graders.code_helpers import Definition, bound, given_code, helpers, nodes
 from plumbing.graders.code_statement import TABLES
 from plumbing.messages import UnusableRow
 from plumbing.sandbox import runner
+from plumbing.sandbox.isolation import PACKAGES
 
 IMPORTS = TABLES["asserts"]["imports"]
 WRAPPERS = TABLES["asserts"]["wrappers"].split()
@@ -39,15 +39,15 @@ def read_script(source: str, function: str | None, statement: str, setup: str = 
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise UnusableRow("the tests are not valid Python") from None
-    if not _nodes(tree, ast.Assert):
+    if not nodes(tree, ast.Assert):
         raise UnusableRow("the tests assert nothing")
     modules, imported = _program_imports(tree)
     test_calls = _test_calls(tree)
-    set_up = _bound(ast.parse("\n".join(helpers("", function, setup))))
-    free = _used(tree) - _bound(tree) - set_up | set(imported)
+    set_up = bound(ast.parse("\n".join(helpers("", function, setup))))
+    free = _used(tree) - bound(tree) - set_up | set(imported)
     function = function or _function_under_test(tree, free, modules, statement, test_calls)
 
-    given = _bound(ast.parse("\n".join(helpers(statement, function))))
+    given = bound(ast.parse("\n".join(helpers(statement, function))))
     needed = free - given - KNOWN - PROVIDED - {function, "candidate"}
     if needed - set(_called(tree)) - set(imported):
         raise UnusableRow("the tests use a name that nothing defines")
@@ -66,15 +66,15 @@ def check_passable(tests: dict, statement: str) -> None:
     if script.footer.split().count("check(_candidate)") > 1:
         raise UnusableRow("one test script would replace another's `check`")
     tree = ast.parse(source)
-    if all(ast.unparse(node.test).endswith(" == None") for node in _nodes(tree, ast.Assert)):
+    if all(ast.unparse(node.test).endswith(" == None") for node in nodes(tree, ast.Assert)):
         raise UnusableRow("the tests expect only None, so an empty function would pass")
     asked = {script.function, *script.others}
     classes = {name for name in asked if name[0].isupper()}
-    classes |= {node.name for node in _nodes(tree, ast.ClassDef)}
+    classes |= {node.name for node in nodes(tree, ast.ClassDef)}
     owners = {"Solution()", "solution", *_made_by(tree, {*classes, "Solution"})}
 
     stays_here = set()  # what the tests call, or hand to a built-in or a library
-    for call in _nodes(tree, ast.Call):
+    for call in nodes(tree, ast.Call):
         owner, _, name = ast.unparse(call.func).rpartition(".")
         stays_here.add(call.func)
         if owner in owners:
@@ -84,9 +84,9 @@ def check_passable(tests: dict, statement: str) -> None:
     if asked - {script.function, *re.findall(r"\w+", statement)}:
         raise UnusableRow("the tests call something that the problem does not name")
 
-    functions = {node.name for node in _nodes(tree, ast.FunctionDef)} - asked
-    code = [name for name in _nodes(tree, ast.Name) if name.id in functions]
-    if {*code, *_nodes(tree, ast.Lambda | ast.GeneratorExp)} - stays_here:
+    functions = {node.name for node in nodes(tree, ast.FunctionDef)} - asked
+    code = [name for name in nodes(tree, ast.Name) if name.id in functions]
+    if {*code, *nodes(tree, ast.Lambda | ast.GeneratorExp)} - stays_here:
         raise UnusableRow("the tests pass a function")
     unshared = [_needs_one_process(node, asked, classes | owners) for node in ast.walk(tree)]
     if any(unshared) or re.search(TABLES["asserts"]["one_process"], source):
@@ -102,7 +102,7 @@ def _needs_one_process(node: ast.AST, asked: set[str], objects: set[str]) -> boo
         case ast.FunctionDef(decorator_list=[decorator, *_]):
             return bool(_used(decorator) & asked)
         case ast.ClassDef():  # its objects reach the program without their methods
-            methods = {method.name for method in _nodes(node, ast.FunctionDef)}
+            methods = {method.name for method in nodes(node, ast.FunctionDef)}
             return bool(node.bases or methods - {"__init__", "__repr__"})
     return False
 
@@ -111,13 +111,13 @@ def _function_under_test(
     tree: ast.Module, free: set[str], modules: list[str], statement: str, test_calls: list[str]
 ) -> str:
     owners = {"Solution()", *modules, *_made_by(tree, {"Solution"})}
-    for node in _nodes(tree, ast.Attribute):
+    for node in nodes(tree, ast.Attribute):
         if ast.unparse(node.value) in owners:
             return node.attr
 
     # Those called in an assert come first: the lines above it may only build the arguments.
     called = []
-    for part in [*_nodes(tree, ast.Assert), tree]:
+    for part in [*nodes(tree, ast.Assert), tree]:
         called += [name for name in _called(part) if name in free and name != "candidate"]
     shown = [node.name for node in given_code(statement) if isinstance(node, Definition)]
     shown += re.findall(r"(?s)class Solution\b.*?\bdef (?!_)(\w+)", statement)
@@ -125,7 +125,7 @@ def _function_under_test(
     if takes_candidate:
         return shown[-1] if shown else "candidate"
 
-    given = _bound(ast.parse("\n".join(helpers(statement, None))))
+    given = bound(ast.parse("\n".join(helpers(statement, None))))
     choices = [name for name in called if name not in KNOWN and name not in given]
     choices += sorted(free - KNOWN - PROVIDED - given)  # one that is passed on, as in `check(f)`
     choices += [name for name in reversed(shown) if name in called]  # one that is to be fixed
@@ -140,14 +140,14 @@ def _program_imports(tree: ast.Module) -> tuple[list[str], list[str]]:
     """`from solution import f` gives (["solution"], ["f"]). What is no library is the program."""
     modules, names = [], []
     used = _used(tree)
-    for node in _nodes(tree, ast.Import | ast.ImportFrom):
+    for node in nodes(tree, ast.Import | ast.ImportFrom):
         for alias in node.names:
             module = getattr(node, "module", None) or alias.name
             package = module.partition(".")[0]
             local_name = alias.asname or alias.name.partition(".")[0]
             if package in UNSHARED and local_name in used:
                 raise UnusableRow(f"the tests use {package}, and only plain data can be passed")
-            if _is_library(package):
+            if package in sys.stdlib_module_names or PathFinder.find_spec(package, PACKAGES):
                 continue
             if isinstance(node, ast.Import) and module != "solution":
                 raise UnusableRow(f"the tests import {package}, which is not installed")
@@ -157,13 +157,6 @@ def _program_imports(tree: ast.Module) -> tuple[list[str], list[str]]:
     return list(dict.fromkeys(modules)), names
 
 
-def _is_library(package: str) -> bool:
-    if package in sys.stdlib_module_names:
-        return True
-    folders = [*site.getsitepackages(), site.getusersitepackages()]
-    return PathFinder.find_spec(package, folders) is not None
-
-
 def _test_calls(tree: ast.Module) -> list[str]:
     """A call of each test function that nothing else calls. To skip one would pass more bugs."""
     calls = []
@@ -171,9 +164,9 @@ def _test_calls(tree: ast.Module) -> list[str]:
     for node in tree.body:
         if not isinstance(node, Definition | ast.AsyncFunctionDef) or node.name in used:
             continue
-        if not (node.name.lower().startswith(("test", "check")) or _nodes(node, ast.Assert)):
+        if not (node.name.lower().startswith(("test", "check")) or nodes(node, ast.Assert)):
             continue
-        if not isinstance(node, ast.FunctionDef) or node.decorator_list or _nodes(node, ast.Yield):
+        if not isinstance(node, ast.FunctionDef) or node.decorator_list or nodes(node, ast.Yield):
             raise UnusableRow("the tests need a test runner")
         parameters = [parameter.arg for parameter in node.args.args]
         if len(parameters) == len(node.args.defaults):
@@ -188,7 +181,7 @@ def _test_calls(tree: ast.Module) -> list[str]:
 def _made_by(tree: ast.Module, functions: set[str]) -> set[str]:
     """The variables that are assigned the result of one of these functions."""
     variables = set()
-    for node in _nodes(tree, ast.Assign):
+    for node in nodes(tree, ast.Assign):
         if isinstance(node.value, ast.Call) and ast.unparse(node.value.func) in functions:
             variables.add(ast.unparse(node.targets[0]))
     return variables
@@ -196,21 +189,8 @@ def _made_by(tree: ast.Module, functions: set[str]) -> set[str]:
 
 def _called(tree: ast.AST) -> list[str]:
     """The plain names that are called, outermost first."""
-    return [call.func.id for call in _nodes(tree, ast.Call) if isinstance(call.func, ast.Name)]
+    return [call.func.id for call in nodes(tree, ast.Call) if isinstance(call.func, ast.Name)]
 
 
 def _used(tree: ast.AST) -> set[str]:
-    return {name.id for name in _nodes(tree, ast.Name) if isinstance(name.ctx, ast.Load)}
-
-
-def _bound(tree: ast.AST) -> set[str]:
-    """The names that are given a value, in any scope."""
-    names = {name.id for name in _nodes(tree, ast.Name) if isinstance(name.ctx, ast.Store)}
-    names |= {parameter.arg for parameter in _nodes(tree, ast.arg)}
-    names |= {alias.asname or alias.name.partition(".")[0] for alias in _nodes(tree, ast.alias)}
-    definitions = _nodes(tree, Definition | ast.AsyncFunctionDef | ast.ExceptHandler)
-    return names | {definition.name for definition in definitions}
-
-
-def _nodes(tree: ast.AST, kind: Any) -> list[Any]:
-    return [node for node in ast.walk(tree) if isinstance(node, kind)]
+    return {name.id for name in nodes(tree, ast.Name) if isinstance(name.ctx, ast.Load)}

@@ -6,6 +6,7 @@ import functools
 import re
 import textwrap
 import warnings
+from typing import Any
 
 FENCED = r"(?s)```(?:py\w*)?[ \t]*\n(.*?)```"
 BARE = r"(?m)^(?:@.*\n)*(?:def|class|import|from) .*(?:\n(?:[ \t].*)?$)*"  # and its indented lines
@@ -62,13 +63,7 @@ def _is_example(node: ast.stmt) -> bool:
     """`answer = fib(90)` or `list = [1, 2]` shows a use. Running it could only do harm."""
     if not isinstance(node, ast.Assign | ast.AnnAssign):
         return False
-    for part in ast.walk(node):
-        if isinstance(part, ast.Call):
-            return True
-        is_target = isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)
-        if is_target and hasattr(builtins, ast.unparse(part)):
-            return True
-    return False
+    return bool(nodes(node, ast.Call) or bound(node) & vars(builtins).keys())
 
 
 def _is_placeholder(node: Definition) -> bool:
@@ -81,3 +76,16 @@ def _is_placeholder(node: Definition) -> bool:
         if not (is_text or isinstance(part, ast.Pass | ast.Raise)):
             return False
     return True
+
+
+def bound(tree: ast.AST) -> set[str]:
+    """The names that are given a value, in any scope."""
+    names = {name.id for name in nodes(tree, ast.Name) if isinstance(name.ctx, ast.Store)}
+    names |= {parameter.arg for parameter in nodes(tree, ast.arg)}
+    names |= {alias.asname or alias.name.partition(".")[0] for alias in nodes(tree, ast.alias)}
+    definitions = nodes(tree, Definition | ast.AsyncFunctionDef | ast.ExceptHandler)
+    return names | {definition.name for definition in definitions}
+
+
+def nodes(tree: ast.AST, kind: Any) -> list[Any]:
+    return [node for node in ast.walk(tree) if isinstance(node, kind)]
