@@ -81,7 +81,7 @@ def _set_the_scene() -> None:
 def _execute(source: str, helpers: tuple[str, ...], name: str) -> dict:
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = os.path.abspath(PROGRAM_FILE)
-    _provide(_words(" ".join([source, *helpers])))
+    _provide(" ".join([source, *helpers]))
     for helper in helpers:
         with contextlib.suppress(Exception):  # a broken one fails only the programs that use it
             exec(helper, vars(module))
@@ -89,13 +89,10 @@ def _execute(source: str, helpers: tuple[str, ...], name: str) -> dict:
     return vars(module)
 
 
-def _words(text: str) -> set[str]:
-    characters = [c if c.isalnum() or c == "_" else " " for c in text]
-    return set("".join(characters).split())
-
-
-def _provide(names: set[str]) -> None:
+def _provide(text: str) -> None:
     """Import the usual names that the program mentions. All of them would double a test's cost."""
+    characters = [c if c.isalnum() or c == "_" else " " for c in text]
+    names = set("".join(characters).split())
     # As builtins they shadow nothing (math.pow), and cannot pass for the function under test.
     provided = vars(builtins)
     for module in map(__import__, STAR_MODULES.split()):

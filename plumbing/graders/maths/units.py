@@ -14,6 +14,7 @@ for spellings in TABLE["measures"]:
 PERCENT = r"([^%]+?) ?(?:\\?%|\(\\?%\)|\(?per ?cent\)?|\\text\{ ?(?:per ?cent|\\?%) ?\})"
 DEGREES = r"([^a-z]+|[^,]*\})\s*\^\s*(?:\\circ|\{\\circ\})"
 NUMBER_BASE = r"(-?\d[\dA-F.]*)_\{?(\d+)\}?"
+SIGNS = {PERCENT: "%", DEGREES: "deg", NUMBER_BASE: r"base \2"}  # each with its measure
 
 # A value, the words after it, and their power.
 WORDS = r"[A-Za-z][A-Za-z .'&/-]*"
@@ -30,15 +31,10 @@ class Unit(NamedTuple):
 
 def split_unit(text: str) -> tuple[str, Unit]:
     """The value and its unit. Where the words might be part of the value, they stay in it."""
-    found = re.fullmatch(PERCENT, text)
-    if found:
-        return found[1], Unit("%")
-    found = re.fullmatch(DEGREES, text)
-    if found:
-        return found[1].strip(), Unit("deg")
-    found = re.fullmatch(NUMBER_BASE, text)
-    if found:
-        return found[1], Unit(f"base {found[2]}")
+    for form, measure in SIGNS.items():
+        found = re.fullmatch(form, text)
+        if found:
+            return found[1].strip(), Unit(found.expand(measure))
 
     text, currency = _split_currency(text)
     value, words, power = _split_words(text)

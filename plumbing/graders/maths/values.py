@@ -44,7 +44,8 @@ def equal(gold: Any, answer: Any) -> bool:
     if isinstance(gold, Tuple) or isinstance(answer, Tuple):
         return type(gold) is type(answer) and _equal_in_order(gold.args, answer.args)
     if gold.has(sympy.Float):
-        return _rounds_to(gold, answer)
+        are_numbers = gold.is_number and answer.is_number
+        return bool(are_numbers and abs((answer / gold).evalf(30) - 1) < FLOAT_ERROR)
     return _verified(gold, answer)
 
 
@@ -67,12 +68,6 @@ def _verified(gold: Any, answer: Any) -> bool:
 def _one_side(equation: Any) -> Any:
     """What the equation sets to zero, cleared of fractions."""
     return sympy.numer((equation.lhs - equation.rhs).doit().together())
-
-
-def _rounds_to(gold: Any, answer: Any) -> bool:
-    if not gold.is_number or not answer.is_number:
-        return False
-    return bool(abs((answer / gold).evalf(30) - 1) < FLOAT_ERROR)
 
 
 def _equal_ranges(gold: Any, answer: Any) -> bool:
