@@ -347,7 +347,7 @@ def test_any_order_counts_only_if_it_is_said_of_the_output(statement, many):
         (mbpp_row("a = [1]", "assert id(f(a)) == id(a)"), "more than copies"),
         (mbpp_row("assert f(1) == Point(1, 1)"), "more than copies"),
         (mbpp_row("@f\ndef g(): pass", "assert g()"), "more than copies"),
-        (mbpp_row("class P:\n def x(_): pass", "assert f(P())"), "more than copies"),
+        (mbpp_row("class P: pass", "assert f(P())"), "more than copies"),
         (mbpp_row("assert f([2, 1]) == None"), "only None"),
         ({"prompt": "import math\nfrom typing import *", "test": CHECK}, "only imports"),
         ({"problem": "This is an interactive problem.", "tests": SUM}, "interactive"),

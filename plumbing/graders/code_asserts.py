@@ -70,7 +70,6 @@ def check_passable(tests: dict, statement: str) -> None:
         raise UnusableRow("the tests expect only None, so an empty function would pass")
     asked = {script.function, *script.others}
     classes = {name for name in asked if name[0].isupper()}
-    classes |= {node.name for node in nodes(tree, ast.ClassDef)}
     owners = {"Solution()", "solution", *_made_by(tree, {*classes, "Solution"})}
 
     stays_here = set()  # what the tests call, or hand to a built-in or a library
@@ -88,23 +87,19 @@ def check_passable(tests: dict, statement: str) -> None:
     code = [name for name in nodes(tree, ast.Name) if name.id in functions]
     if {*code, *nodes(tree, ast.Lambda | ast.GeneratorExp)} - stays_here:
         raise UnusableRow("the tests pass a function")
-    unshared = [_needs_one_process(node, asked, classes | owners) for node in ast.walk(tree)]
+    unshared = [_needs_one_process(node, classes | owners) for node in ast.walk(tree)]
     if any(unshared) or re.search(TABLES["asserts"]["one_process"], source):
         raise UnusableRow("the tests need more than copies of the program's values")
 
 
-def _needs_one_process(node: ast.AST, asked: set[str], objects: set[str]) -> bool:
+def _needs_one_process(node: ast.AST, objects: set[str]) -> bool:
     match node:
         case ast.Compare(_, [ast.Is()], [other]):  # but `is None` and `type(x) is int` are fine
             return not isinstance(other, ast.Constant) and ast.unparse(other) not in KNOWN
         case ast.Compare(_, _, [operand]) | ast.BinOp(operand):  # an operator of the program's
             return ast.unparse(operand).partition("(")[0] in objects
-        case ast.FunctionDef(decorator_list=[decorator, *_]):
-            return bool(_used(decorator) & asked)
-        case ast.ClassDef():  # its objects reach the program without their methods
-            methods = {method.name for method in nodes(node, ast.FunctionDef)}
-            return bool(node.bases or methods - {"__init__", "__repr__"})
-    return False
+    # The tests' own objects would reach the program without their methods.
+    return isinstance(node, ast.ClassDef) or bool(getattr(node, "decorator_list", None))
 
 
 def _function_under_test(
