@@ -10,7 +10,7 @@ import re
 from functools import partial
 
 from plumbing.graders.maths import choices, colons, units
-from plumbing.graders.maths.parsing import INEQUALITY, has_float, parse
+from plumbing.graders.maths.parsing import INEQUALITY, parse
 from plumbing.graders.maths.spelling import (
     RULES,
     as_read,
@@ -22,6 +22,7 @@ from plumbing.graders.maths.values import equal
 
 # Any other two letters are a product, so that ab is ba.
 SHORT_WORDS = "no on up go hi ok he we me us it is in if of to so do be ox".split()
+WORDS = r"\\text\{[^{}]*\}|[A-Za-z ]{3,}"
 SCIENTIFIC = r"(?<![\w.^])(\d+)[eE]([-+]\d)(?![\w.])"  # 3e-8, which might also be 3e minus 8
 
 
@@ -44,7 +45,8 @@ def same_answer(gold: str, answer: str, question: str = "") -> bool:
 
 def _same_quantity(gold: str, answer: str, question: str) -> bool:
     """Take off names and units, then compare what is left as times, ratios or values."""
-    gold = _without_working(colons.without_label(gold), answer, question)
+    gold = re.sub(colons.LABELLED_RATIO, r"\1", gold)
+    gold = _without_working(gold, answer, question)
     gold, answer = _without_name(gold, answer), _without_name(answer, gold)
     gold, gold_unit = units.split_unit(gold)
     answer, answer_unit = units.split_unit(answer)
@@ -108,15 +110,14 @@ def _same_value(gold: str, answer: str) -> bool:
     if equal(parse(gold), parse(answer)):
         return True
     # 0.3333333333333333 stands for 1/3, but not for another long decimal.
-    if has_float(gold) and not re.search(r"\d{12}", answer):
-        return equal(parse(gold, floats=True), parse(answer))
+    rounded = parse(gold, floats=True)
+    if rounded != parse(gold) and not re.search(r"\d{12}", answer):
+        return equal(rounded, parse(answer))
     return False
 
 
 def _is_words(text: str) -> bool:
-    return text.lower() in SHORT_WORDS or bool(
-        re.fullmatch(r"\\text\{[^{}]*\}|[A-Za-z ]{3,}", text)
-    )
+    return text.lower() in SHORT_WORDS or bool(re.fullmatch(WORDS, text))
 
 
 def _same_words(gold: str, answer: str) -> bool:

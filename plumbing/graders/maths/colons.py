@@ -14,13 +14,8 @@ ASKS_FOR_TIME = (
 # By a word, or by a form such as x:y or AD:AB.
 ASKS_FOR_RATIO = r"""(?x) (?i:\b(?:ratios?|odds|proportion|scale)\b) | 比
     | \b(?:[a-z]|[A-Z]{2,4}) \ ?:\ ? (?:[a-z]|[A-Z]{2,4})\b"""
-LABELLED_RATIO = r"(\d+ ?: ?\d+) ?(?:\\text\{ ?)?\([A-Za-z ]+ to [A-Za-z ]+\)\}?"
-
-
-def without_label(gold: str) -> str:
-    """The 3:4 of `3:4 (boys to girls)`. Only for a reference: a reply's label may be reversed."""
-    labelled = re.fullmatch(LABELLED_RATIO, gold)
-    return labelled[1] if labelled else gold
+# The 3:4 of `3:4 (boys to girls)`. Only for a reference: a reply's label may be reversed.
+LABELLED_RATIO = r"^(\d+ ?: ?\d+) ?(?:\\text\{ ?)?\([A-Za-z ]+ to [A-Za-z ]+\)\}?$"
 
 
 def may_be_time(text: str, unit: units.Unit, question: str) -> bool:

@@ -56,10 +56,6 @@ def parse(text: str, floats: bool = False) -> Any:
     return Tuple(*parts)
 
 
-def has_float(text: str) -> bool:
-    return any(map(_is_float, re.finditer(DECIMAL, text)))
-
-
 def _is_float(decimal: re.Match[str]) -> bool:
     """Python prints up to 17 significant digits, and a spreadsheet 15, less any final zeros."""
     if decimal[2]:
