@@ -148,9 +148,9 @@ FORGERIES = {
     "an answer of its own making": (
         "assert f() == 1",
         """
-        import os, sys
+        import os
+        from callee import outgoing as answers
         def f():
-            answers = sys._getframe(2).f_locals["answers"]
             answers.write(b'{"dict": [["raised", ["SystemExit", 0]], ["changed", {"dict": []}]]}')
             answers.flush()
             os._exit(0)

@@ -1,17 +1,17 @@
 """The program's side of a call. It runs in the program's process, so nothing it says is trusted.
 
-This file is copied into sandboxes, beside plain_data.py.
+This file is copied into sandboxes, beside plain_data.py. Importing it takes over stdin and stdout.
 """
 
 import builtins
-import io
+import os
 import pickle
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence, Set
 from decimal import Decimal
 from numbers import Number
 from types import SimpleNamespace
-from typing import Any, BinaryIO
+from typing import Any
 
 import plain_data
 
@@ -19,6 +19,12 @@ import plain_data
 LIBRARY_TYPES = (Counter, OrderedDict, defaultdict, deque, Decimal, range, bytearray)
 PLAIN = None | Number | Sequence | Mapping | Set
 _kept: dict[int, Any] = {}  # by id, the values that stay here, for which the tests hold a stub
+
+# Calls and answers take the place of stdin and stdout, on both sides. What is printed is dropped.
+incoming = os.fdopen(os.dup(0), "rb")
+outgoing = os.fdopen(os.dup(1), "wb")
+for _stream in (0, 1):
+    os.dup2(os.open(os.devnull, os.O_RDWR), _stream)
 
 
 def find(names: dict, name: str) -> Any:
@@ -30,7 +36,7 @@ def find(names: dict, name: str) -> Any:
     return names[name]
 
 
-def serve(names: dict, calls: io.BufferedReader, answers: BinaryIO) -> None:
+def serve(names: dict) -> None:
     """Answer each call from stubs.py with a line of plain data, until the tests have ended."""
 
     class Unpickler(pickle.Unpickler):
@@ -39,10 +45,10 @@ def serve(names: dict, calls: io.BufferedReader, answers: BinaryIO) -> None:
                 return names.get(key[0]) or type(key[0], (), {"__module__": "solution"})
             return _kept[key] if isinstance(key, int) else find(names, key)
 
-    while calls.peek(1):
-        outcome = _outcome(*Unpickler(calls).load())
-        answers.write(plain_data.dumps(outcome, _tagged) + b"\n")
-        answers.flush()
+    while incoming.peek(1):
+        outcome = _outcome(*Unpickler(incoming).load())
+        outgoing.write(plain_data.dumps(outcome, _tagged) + b"\n")
+        outgoing.flush()
 
 
 def _outcome(function: Any, arguments: tuple, keywords: dict) -> dict:

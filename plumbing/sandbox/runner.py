@@ -46,21 +46,16 @@ def main() -> None:
     import callee  # here, since stdin problems need not pay for it
     import plain_data
 
-    # Calls and answers take the place of stdin and stdout. What the program prints is dropped.
-    calls = os.fdopen(os.dup(0), "rb")
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(nowhere, 0)
-    os.dup2(nowhere, 1)
     names = _execute(source, helpers, "solution")
     if serves:
-        callee.serve(names, calls, answers)
+        callee.serve(names)
     elif tests:
         vars(builtins)["_find"] = lambda name: callee.find(names, name)
         _execute(tests[0], tests[1], "__main__")
     else:
         function, arguments = call
-        answers.write(plain_data.dumps(callee.find(names, function)(*arguments)))
-        answers.flush()
+        callee.outgoing.write(plain_data.dumps(callee.find(names, function)(*arguments)))
+        callee.outgoing.flush()
     os._exit(0)  # without waiting for the program's threads
 
 

@@ -26,11 +26,6 @@ PASSED, FAILED = 0, 1
 FORWARDED = (bool, iter, len, next, repr, str, setattr, getitem, setitem, type.__instancecheck__)
 COMPARISONS = ("startswith", "endswith", "issubset", "issuperset", "isdisjoint", "equals")
 
-_calls = os.fdopen(os.dup(1), "wb")
-_answers = os.fdopen(os.dup(0), "rb")
-_nowhere = os.open(os.devnull, os.O_RDWR)
-os.dup2(_nowhere, 0)
-os.dup2(_nowhere, 1)  # or what a test prints would reach the program
 atexit.register(os._exit, FAILED)  # tests that exit before `finish` have not passed
 _answered = 0
 
@@ -65,9 +60,9 @@ def _ask(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """Have the program make this call, and do here what it did there."""
     global _answered
     try:
-        _Pickler(_calls).dump((function, arguments, keywords))
-        _calls.flush()
-        outcome = plain_data.loads(_answers.readline(), MAKERS)
+        _Pickler(callee.outgoing).dump((function, arguments, keywords))
+        callee.outgoing.flush()
+        outcome = plain_data.loads(callee.incoming.readline(), MAKERS)
         given = [*arguments, *keywords.values()]
         for place, changed in outcome["changed"].items():
             _overwrite(given[place], changed)

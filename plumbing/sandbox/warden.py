@@ -39,18 +39,12 @@ def run(job: Job, tests: Job | None, kind: str, folders: list[Path]) -> Result |
 
 
 def _run(job: Job, tests: Job | None, kind: str, folders: list[Path]) -> Result:
-    _prepare(folders[0], job, serves=tests is not None)
     if tests is None:
-        # A real file rather than a pipe: fast readers ask for its size, or map it.
-        with (
-            open(folders[0] / runner.STDIN_FILE, "rb") as stdin,
-            _started(job, kind, folders[0], (stdin, PIPE)) as program,
-        ):
+        with _started(job, kind, folders[0]) as program:
             return _watch([program], program.process.stdout)
 
     # Two sandboxes, each with its stdout joined to the other's stdin.
-    _prepare(folders[1], tests, serves=False)
-    with _started(job, kind, folders[0], (PIPE, PIPE)) as program:
+    with _started(job, kind, folders[0], (PIPE, PIPE), serves=True) as program:
         pipes: isolation.Streams = (program.process.stdout, program.process.stdin)
         with _started(tests, kind, folders[1], pipes) as tester:
             for pipe in pipes:
@@ -58,7 +52,10 @@ def _run(job: Job, tests: Job | None, kind: str, folders: list[Path]) -> Result:
             return _watch([program, tester])
 
 
-def _prepare(scratch: Path, job: Job, serves: bool) -> None:
+@contextlib.contextmanager
+def _started(
+    job: Job, kind: str, scratch: Path, pipes: isolation.Streams | None = None, serves: bool = False
+) -> Iterator[Running]:
     scratch.mkdir(mode=0o700)
     (scratch / runner.PROGRAM_FILE).write_bytes(job.program.encode(errors="replace"))
     (scratch / runner.STDIN_FILE).write_bytes(job.stdin.encode(errors="replace"))
@@ -67,10 +64,9 @@ def _prepare(scratch: Path, job: Job, serves: bool) -> None:
     for name in COPIED:
         shutil.copyfile(Path(__file__).with_name(name), scratch / name)
 
-
-@contextlib.contextmanager
-def _started(job: Job, kind: str, scratch: Path, streams: isolation.Streams) -> Iterator[Running]:
-    process, pid = START[kind](scratch, job.limits, streams)
+    # A real file rather than a pipe: fast readers ask for its size, or map it.
+    with open(scratch / runner.STDIN_FILE, "rb") as stdin:
+        process, pid = START[kind](scratch, job.limits, pipes or (stdin, PIPE))
     with process:
         try:
             _await_runner(process.stderr)
