@@ -32,17 +32,6 @@ def about_any_case(statement: str) -> str:
     return " ".join(text for text in _sentences(statement) if re.search(SAYS["any_case"], text))
 
 
-def has_many_answers(statement: str) -> bool:
-    """Whether several outputs may be right."""
-    if re.search(SAYS["any_answer"], statement):
-        return True
-    for sentence in _sentences(statement):
-        for what in re.findall(SAYS["any_order"], sentence):
-            if not re.match(SAYS["one_value"], what) or re.search(SAYS["more_values"], what):
-                return True
-    return False
-
-
 def _sentences(statement: str) -> list[str]:
     """In lower case, each on one line. A line that starts with a capital starts a sentence."""
     sentences = re.split(r"(?<=[.!?])\s|\n\n|\n(?=[A-Z])", statement)

@@ -6,7 +6,7 @@ import re
 from plumbing.data.layouts import Columns, Row, labels, one_spaced, present
 from plumbing.graders.code_asserts import check_passable
 from plumbing.graders.code_layouts import cases, checked_tests, decoded
-from plumbing.graders.code_statement import SAYS, TABLES, has_many_answers
+from plumbing.graders.code_statement import SAYS, TABLES
 from plumbing.messages import UnusableRow
 from plumbing.training.protocols import Problem
 
@@ -57,7 +57,9 @@ def to_problem(row: Row, columns: Columns) -> Problem:
         raise UnusableRow("the tests expect only None, so an empty function would pass")
     elif "fn_name" not in tests and re.search(SAYS["not_stdin"], statement):
         raise UnusableRow("an interactive problem, or a class to write with tests for stdin")
-    if has_many_answers(question):  # tests that store one of them would punish the others
+    # Tests that store one of several right answers would punish the others.
+    in_any_order = re.search(SAYS["any_order"], one_spaced(question))
+    if in_any_order or re.search(SAYS["any_answer"], question):
         raise UnusableRow("any valid answer will do, and only one is stored")
     if json.loads(json.dumps(tests, skipkeys=True, default=repr)) != tests:
         raise UnusableRow("a call's values are more than JSON can hold: write the tests as asserts")
