@@ -13,7 +13,7 @@ from importlib.machinery import PathFinder
 from typing import NamedTuple
 
 from plumbing.graders.code_helpers import Definition, bound, given_code, helpers, nodes
-from plumbing.graders.code_statement import TABLES
+from plumbing.graders.code_judge import TABLES
 from plumbing.messages import UnusableRow
 from plumbing.sandbox import runner
 from plumbing.sandbox.isolation import PACKAGES

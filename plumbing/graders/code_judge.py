@@ -1,14 +1,22 @@
-"""Compare a program's output, or the value that it returned, with the expected one."""
+"""Compare a program's output, or the value that it returned, with the expected one.
+
+A problem's English may say how closely they must agree. The patterns are in code.toml.
+"""
 
 import json
 import math
 import re
+import tomllib
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
-from plumbing.graders.code_statement import about_any_case, stated_tolerance
 from plumbing.sandbox import Job, plain_data
 
+TABLES = tomllib.loads(Path(__file__).with_name("code.toml").read_text(encoding="utf-8"))
+SAYS = TABLES["statement"]
+STATED = re.sub(r"<(\w+)>", lambda part: SAYS["parts"][part[1]], "|".join(SAYS["tolerances"]))
+NEARBY = 200  # characters on each side of a number that may say what it is
 TOLERANCE = {"abs_tol": 1e-6, "rel_tol": 1e-6}  # for an expected decimal, if none is stated
 DECIMAL = re.compile(r"[-+]?\d*\.\d+([eE][-+]?\d+)?")
 WORD = re.compile(r"\S+|\n(?=[^\S\n]*\S)")  # or the break before a line that is not blank
@@ -18,9 +26,10 @@ class Judge:
     """Compares answers, with the tolerance and the freedom of case that a statement gives."""
 
     def __init__(self, statement: str = "") -> None:
-        self.stated = stated_tolerance(statement)
+        sentences = _sentences(statement)
+        self.stated = _stated_tolerance(sentences)
+        about_case = " ".join(text for text in sentences if re.search(SAYS["any_case"], text))
         # Unless it speaks of printing, it frees only the words that it spells out, such as YES.
-        about_case = about_any_case(statement)
         self.all_cases = "print" in about_case or "output" in about_case
         self.caseless = set(re.findall(r"\w+", statement)) if about_case else set()
 
@@ -51,8 +60,9 @@ class Judge:
         return actual == expected
 
     def _same_items(self, actual: dict, expected: dict) -> bool:
-        if actual.keys() != expected.keys():
-            actual = {_json_key(key): value for key, value in actual.items()}
+        if actual.keys() != expected.keys():  # tests stored as JSON hold the key 1 as "1"
+            keys = json.dumps(dict.fromkeys(actual), skipkeys=True)
+            actual = dict(zip(json.loads(keys), actual.values()))
         if actual.keys() != expected.keys():
             return False
         return all(self.same_value(actual[key], expected[key]) for key in expected)
@@ -82,6 +92,24 @@ class Judge:
         return actual == expected
 
 
-def _json_key(key: Any) -> Any:
-    """Tests stored as JSON hold the key 1 as "1"."""
-    return json.dumps(key) if isinstance(key, int | float | None) else key
+def _stated_tolerance(sentences: list[str]) -> dict[str, float]:
+    """The error that an answer may have, as arguments of math.isclose. Empty if none is stated."""
+    sizes = []
+    relative = False
+    for sentence in sentences:
+        for number in re.finditer(SAYS["small_number"], sentence):
+            before = sentence[: number.start()][-NEARBY:]
+            after = sentence[number.end() :][:NEARBY]
+            if re.search(STATED, f"{before}@{after}"):
+                digits, exponent, decimal = number.groups()
+                sizes.append(float(decimal or f"{digits or 1}e-{exponent}"))
+                relative = relative or "relative" in sentence
+    if not sizes:
+        return {}
+    return {"abs_tol": min(sizes), "rel_tol": min(sizes) if relative else 0}
+
+
+def _sentences(statement: str) -> list[str]:
+    """In lower case, each on one line. A line that starts with a capital starts a sentence."""
+    sentences = re.split(r"(?<=[.!?])\s|\n\n|\n(?=[A-Z])", statement)
+    return [" ".join(sentence.lower().split()) for sentence in sentences]

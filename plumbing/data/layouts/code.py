@@ -5,8 +5,8 @@ import re
 
 from plumbing.data.layouts import Columns, Row, labels, one_spaced, present
 from plumbing.graders.code_asserts import check_passable
+from plumbing.graders.code_judge import SAYS, TABLES
 from plumbing.graders.code_layouts import cases, checked_tests, decoded
-from plumbing.graders.code_statement import SAYS, TABLES
 from plumbing.messages import UnusableRow
 from plumbing.training.protocols import Problem
 
