@@ -2,7 +2,7 @@
 
 import operator
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from itertools import permutations, product
 
@@ -62,16 +62,13 @@ def _take_apart(value: int, size: int, rng: random.Random) -> list[int]:
     return [*nums, value]
 
 
-def solve(nums: Sequence[int], target: int, operators: str = "+-*/") -> str | None:
-    """An expression that uses each number once and equals the target exactly, if there is one."""
-
-    def search(terms: list[tuple[Fraction, str]]) -> Iterator[str]:
-        if len(terms) == 1 and terms[0][0] == target:
-            yield terms[0][1].removeprefix("(").removesuffix(")")
-        for (i, j), sign in product(permutations(range(len(terms)), 2), operators):
-            (a, left), (b, right) = terms[i], terms[j]
-            if (i < j or sign in "-/") and (b or sign != "/"):
-                rest = [term for k, term in enumerate(terms) if k not in (i, j)]
-                yield from search([(OPERATIONS[sign](a, b), f"({left} {sign} {right})"), *rest])
-
-    return next(search([(Fraction(number), str(number)) for number in nums]), None)
+def solve(nums: Sequence[int | Fraction], target: int, operators: str = "+-*/") -> bool:
+    """Whether some expression uses each number once and equals the target exactly."""
+    if len(nums) == 1:
+        return nums[0] == target
+    for (i, j), sign in product(permutations(range(len(nums)), 2), operators):
+        if (i < j or sign in "-/") and (nums[j] or sign != "/"):
+            rest = [number for k, number in enumerate(nums) if k not in (i, j)]
+            if solve([OPERATIONS[sign](Fraction(nums[i]), nums[j]), *rest], target, operators):
+                return True
+    return False
