@@ -56,11 +56,9 @@ def parse(text: str, floats: bool = False) -> Any:
     return Tuple(*parts)
 
 
-def _is_float(decimal: re.Match[str]) -> bool:
+def _is_float(decimal: str) -> bool:
     """Python prints up to 17 significant digits, and a spreadsheet 15, less any final zeros."""
-    if decimal[2]:
-        return False
-    _, digits, exponent = Decimal(decimal[0]).normalize().as_tuple()
+    _, digits, exponent = Decimal(decimal).normalize().as_tuple()
     return 12 <= len(digits) <= 17 and int(exponent) <= -8
 
 
@@ -93,7 +91,7 @@ def _parse_latex(text: str, floats: bool) -> Any:
 
 def _rewritten(decimal: re.Match[str], floats: bool) -> str:
     """The decimal as a fraction, since the parser would round it."""
-    if floats and _is_float(decimal):
+    if floats and not decimal[2] and _is_float(decimal[0]):
         return f"{Decimal(decimal[0]):f}"
     # SymPy writes the repeating 0.1\overline{6} as 0.1[6].
     value = sympy.S(f"{decimal[1]}[{decimal[2]}]") if decimal[2] else sympy.Rational(decimal[0])
