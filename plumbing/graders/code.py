@@ -25,45 +25,39 @@ def first_failure(
         tests = checked_tests(tests, statement=statement)
     except UnusableRow as reason:
         raise UserError(f"A code problem cannot be graded: {reason}.") from None
-    given = helpers(statement, tests.get("fn_name"), tests.get("setup", ""))
-    job = Job(program, limits=limits, helpers=given)
+    provided = helpers(statement, tests.get("fn_name"), tests.get("setup", ""))
+    job = Job(program, limits=limits, helpers=provided)
 
     # A program keeps its turn through all its tests, so that verdicts come one after another.
     with pool.slot:
         if "asserts" in tests:
             return _failed_assert(job, tests, pool, max_tests, statement)
-        return _failed_case(job, tests, pool, max_tests, Judge(statement))
+
+        judge = Judge(statement)
+        for index in _chosen(len(tests["inputs"]), max_tests):
+            given, expected = tests["inputs"][index], tests["outputs"][index]
+            # Room for any right answer, and little more for a program that prints without end.
+            room = limits.output_bytes + 8 * len(str(expected))
+            case = replace(job, limits=replace(limits, output_bytes=room))
+            if "literals" in tests:
+                given, expected = decoded(given), decoded(expected)
+            if "fn_name" in tests:
+                case = replace(case, call=(tests["fn_name"], given))
+            else:
+                case = replace(case, stdin=given)
+
+            result = pool.run(case)
+            watchdog.progress()  # hundreds of slow tests are no hang
+            right_answers = [expected, expected[0]] if "maybe_wrapped" in tests else [expected]
+            if result.failure or not judge.accepts(case, result.output, right_answers):
+                return result.failure or "wrong"
+    return None
 
 
 def _chosen(count: int, max_tests: int | None) -> list[int]:
     """Which of `count` tests run. Evenly spaced, since the first tend to be the public examples."""
     kept = min(count, max_tests or count)
     return [(step + 1) * count // kept - 1 for step in range(kept)]
-
-
-def _failed_case(
-    job: Job, tests: dict, pool: Pool, max_tests: int | None, judge: Judge
-) -> str | None:
-    """Each test has a fresh sandbox, which gets its input and nothing else."""
-    for index in _chosen(len(tests["inputs"]), max_tests):
-        given = tests["inputs"][index]
-        expected = tests["outputs"][index]
-        # Room for any right answer, and little more for a program that prints without end.
-        room = job.limits.output_bytes + 8 * len(str(expected))
-        case = replace(job, limits=replace(job.limits, output_bytes=room))
-        if "literals" in tests:
-            given, expected = decoded(given), decoded(expected)
-        if "fn_name" in tests:
-            case = replace(case, call=(tests["fn_name"], given))
-        else:
-            case = replace(case, stdin=given)
-
-        result = pool.run(case)
-        watchdog.progress()  # hundreds of slow tests are no hang
-        right_answers = [expected, expected[0]] if "maybe_wrapped" in tests else [expected]
-        if result.failure or not judge.accepts(case, result.output, right_answers):
-            return result.failure or "wrong"
-    return None
 
 
 def _failed_assert(
