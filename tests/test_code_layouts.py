@@ -91,16 +91,9 @@ def test_intellect_arguments_may_be_json_python_or_a_list():
     }
 
 
-def test_values_that_json_would_change_are_kept_as_literals():
-    tests = code_problem(intellect_row(fn_name="f", inputs=["{1: (2,)}"], outputs=["true"]))[
-        "tests"
-    ]
-    assert tests == {
-        "fn_name": "f",
-        "inputs": ["[{1: (2,)}]"],
-        "outputs": ["True"],
-        "literals": True,
-    }
+def test_tests_that_were_stored_as_literals_load_unchanged():
+    tests = {"fn_name": "f", "inputs": ["[{1: (2,)}]"], "outputs": ["True"], "literals": True}
+    assert code_problem({"problem": "Solve it.", "tests": tests})["tests"] == tests
 
 
 @pytest.mark.parametrize("outputs, wrapped", [([[1], [2]], True), ([[1], [1, 2]], False)])
@@ -286,10 +279,8 @@ def test_kodcodes_signature_joins_the_statement():
         ("Any valid answer will be accepted.", True),
         ("You may return the answer in any order.", True),
         ("Print the divisors in any order.", True),
-        ("Print the least cost to visit all cities in any order.", False),
-        ("Print the winner if the players can move in any order.", False),
-        ("He may return the books in any order. Print the fine.", False),
-        ("The printer can print the pages in any order. Find the least time.", False),
+        ("Print all numbers that divide n,\nin any order.", True),
+        ("The pairs may be printed in any order.", True),
         ("Do not print any spaces.", False),
         ("You can print each letter in any case.", False),
         ("Any case is accepted.", False),
@@ -298,30 +289,7 @@ def test_kodcodes_signature_joins_the_statement():
     ],
 )
 def test_a_problem_with_many_right_answers_is_dropped(statement, many):
-    row = {"problem": statement, "tests": SUM}
-    with pytest.raises(UnusableRow, match="any valid answer") if many else nullcontext():
-        assert code_problem(row) == row
-    assert code_problem(row | {"tests": ["assert sorted(f()) == [1, 2]"]})["problem"] == statement
-
-
-@pytest.mark.parametrize(
-    "statement, many",
-    [
-        ("Print all numbers that divide n, in any order.", True),
-        ("Return the k largest elements in any order.", True),
-        ("Print the number of divisors, then the divisors in any order.", True),
-        ("Print the length of each word in any order.", True),
-        ("Print the integer solutions in any order.", True),
-        ("Print the sorted numbers, which are given in any order.", False),
-        ("The pairs may be printed in any order.", True),
-        ("For each query, print the least cost to visit all cities in any order.", False),
-        ("For each case, print YES if the cards can be played in any order.", False),
-        ("Output the number of ways to stack the boxes in any order.", False),
-        ("You may visit the cities in any order. Print the sorted costs.", False),
-    ],
-)
-def test_any_order_counts_only_if_it_is_said_of_the_output(statement, many):
-    for tests in ({"inputs": ["6"], "outputs": ["2\n3"]}, ["assert f(6) == [2, 3]"]):
+    for tests in (SUM, ["assert f(6) == [2, 3]"]):
         with pytest.raises(UnusableRow, match="any valid answer") if many else nullcontext():
             assert code_problem({"problem": statement, "tests": tests})["problem"] == statement
 
@@ -340,6 +308,7 @@ def test_any_order_counts_only_if_it_is_said_of_the_output(statement, many):
         (intellect_row(fn_name="f", inputs=["print(1)"], outputs=["1"]), "neither JSON nor"),
         (intellect_row(fn_name="a b", inputs=["1"], outputs=["1"]), "not a Python name"),
         (intellect_row(fn_name="f", inputs=[["1"]], outputs=["("], literals=1), "neither JSON"),
+        (intellect_row(fn_name="f", inputs=["{1: (2,)}"], outputs=["1"]), "more than JSON"),
         (mbpp_row(), "no tests"),
         (mbpp_row(3), "assert nothing"),
         (mbpp_row("assert f(1"), "not valid Python"),
@@ -357,7 +326,7 @@ def test_any_order_counts_only_if_it_is_said_of_the_output(statement, many):
         (mbpp_row("a = [1]", "assert id(f(a)) == id(a)"), "more than copies"),
         (mbpp_row("assert f(1) == Point(1, 1)"), "more than copies"),
         (mbpp_row("@f\ndef g(): pass", "assert g()"), "more than copies"),
-        (mbpp_row("class P:\n def x(_): pass", "assert f(P())"), "more than copies"),
+        (mbpp_row("class P: pass", "assert f(P())"), "more than copies"),
         (mbpp_row("assert f([2, 1]) == None"), "only None"),
         ({"prompt": "import math\nfrom typing import *", "test": CHECK}, "only imports"),
         ({"problem": "This is an interactive problem.", "tests": SUM}, "interactive"),

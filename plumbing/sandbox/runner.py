@@ -46,21 +46,16 @@ def main() -> None:
     import callee  # here, since stdin problems need not pay for it
     import plain_data
 
-    # Calls and answers take the place of stdin and stdout. What the program prints is dropped.
-    calls = os.fdopen(os.dup(0), "rb")
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(nowhere, 0)
-    os.dup2(nowhere, 1)
     names = _execute(source, helpers, "solution")
     if serves:
-        callee.serve(names, calls, answers)
+        callee.serve(names)
     elif tests:
         vars(builtins)["_find"] = lambda name: callee.find(names, name)
         _execute(tests[0], tests[1], "__main__")
     else:
         function, arguments = call
-        answers.write(plain_data.dumps(callee.find(names, function)(*arguments)))
-        answers.flush()
+        callee.outgoing.write(plain_data.dumps(callee.find(names, function)(*arguments)))
+        callee.outgoing.flush()
     os._exit(0)  # without waiting for the program's threads
 
 
@@ -81,7 +76,7 @@ def _set_the_scene() -> None:
 def _execute(source: str, helpers: tuple[str, ...], name: str) -> dict:
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = os.path.abspath(PROGRAM_FILE)
-    _provide(_words(" ".join([source, *helpers])))
+    _provide(" ".join([source, *helpers]))
     for helper in helpers:
         with contextlib.suppress(Exception):  # a broken one fails only the programs that use it
             exec(helper, vars(module))
@@ -89,13 +84,10 @@ def _execute(source: str, helpers: tuple[str, ...], name: str) -> dict:
     return vars(module)
 
 
-def _words(text: str) -> set[str]:
-    characters = [c if c.isalnum() or c == "_" else " " for c in text]
-    return set("".join(characters).split())
-
-
-def _provide(names: set[str]) -> None:
+def _provide(text: str) -> None:
     """Import the usual names that the program mentions. All of them would double a test's cost."""
+    characters = [c if c.isalnum() or c == "_" else " " for c in text]
+    names = set("".join(characters).split())
     # As builtins they shadow nothing (math.pow), and cannot pass for the function under test.
     provided = vars(builtins)
     for module in map(__import__, STAR_MODULES.split()):
