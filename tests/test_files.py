@@ -120,10 +120,24 @@ def test_a_code_page_is_found_among_english_rows_and_named(load, capsys, page):
     assert SENTENCES[page] in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("text", ["x² + 1", "3 × 4 ÷ 2", "£5 and £7", "niño"])
-def test_a_few_signs_that_fit_many_code_pages_are_refused(load, text):
-    with pytest.raises(UserError, match="Save it as UTF-8"):
-        load(f"q,n\n{text},7\n".encode("cp1252"))
+WESTERN = ["x² + 1", "3 × 4 ÷ 2", "£5 and £7", "niño", "€5", "“½” of 8", "7 – 3", "3²×2²"]
+WESTERN += ["What is 3 × 6?", "What is 6 ÷ 3?", "¿Cuánto es 2 más 3?", "José has 3 apples."]
+
+
+@pytest.mark.parametrize("count", [1, 200])
+@pytest.mark.parametrize("text", WESTERN)
+def test_a_few_signs_that_fit_many_code_pages_are_windows_1252(load, text, count):
+    rows = [{"q": f"{n}. {text}", "n": n} for n in range(count)]
+    content = "q,n\r\n" + "".join(f"{row['q']},{row['n']}\r\n" for row in rows)
+    assert load(content.encode("cp1252")) == rows
+
+
+@pytest.mark.parametrize("text", ["整数", "問題", "計算", "面積", "3個", "整数個数値段"])
+def test_a_few_kanji_are_read_rightly_or_refused(load, text):
+    try:
+        assert load(f"q,n\n{text},7\n".encode("cp932")) == [{"q": text, "n": 7}]
+    except UserError as error:
+        assert "Save it as UTF-8" in str(error)
 
 
 @pytest.mark.parametrize("text", ["解け", "横浜表ケソエグ", "円の面積を求めよ"])
@@ -137,9 +151,10 @@ def test_a_sign_may_span_the_end_of_the_sample(load, monkeypatch):
         assert load(CSV.replace("\n", "\r\n")) == ROWS
 
 
-def test_utf_8_with_a_stray_byte_is_not_garbled_in_silence(load, capsys):
-    rows = load("q\n6 × 7\n8 ÷ 2\n".encode() + b"30\xb0\n")
-    assert re.search(f"is not UTF-8, and is read as .*: {rows[0]['q']}", capsys.readouterr().out)
+@pytest.mark.parametrize("text", ["6 × 7\n8 ÷ 2", "café", SENTENCES["cp1251"]])
+def test_utf_8_with_a_stray_byte_is_refused(load, text):
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        load(f"q\n{text}\n".encode() + b"30\xb0\n")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])

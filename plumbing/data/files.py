@@ -21,7 +21,9 @@ from plumbing.messages import UserError, say, shorten
 
 ENCODINGS = "utf-8 utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be gb18030 big5".split()
 ENCODINGS += [f"cp{number}" for number in (874, 932, 949, *range(1250, 1258))]
-LEAST_CONFIDENCE = 0.03  # below it, chardet takes a lone × for Hebrew, and a few kanji for Arabic
+LEAST_CONFIDENCE = 0.03  # below it, chardet takes a few kanji for Arabic
+WESTERN_LEAD = 0.035  # a lone × or ñ fits many code pages, so Excel's usual one wins a close call
+NOT_WESTERN = re.compile(rb"[\x80-\xff]{4,}|[\x81-\x83\x86-\x90]")  # a word, or half a kanji
 SAMPLE_BYTES = 200_000  # a multiple of 4, or chardet takes UTF-32 for UTF-16
 BATCH_ROWS = 1_000
 TOOL = re.compile("tool|function|properties")  # in the name of a field that holds tools or calls
@@ -124,10 +126,17 @@ def _encoding(file: Any, name: str) -> str:
             sample += line
         if len(sample) > SAMPLE_BYTES:
             break
-    guess = chardet.detect(sample[:SAMPLE_BYTES], include_encodings=ENCODINGS, prefer_superset=True)
-    if guess["confidence"] < LEAST_CONFIDENCE:
+    sample = sample[:SAMPLE_BYTES]
+    signs = re.findall(r"[^\0-\x7f]", sample.decode(errors="replace"))
+    if b"\0" not in sample and 2 * signs.count("\ufffd") <= len(signs):
+        return "utf-8"  # a stray byte is then refused, where a code page would garble the rest
+    guesses = chardet.detect_all(sample, True, include_encodings=ENCODINGS, prefer_superset=True)
+    scores = {guess["encoding"] or "utf-8": guess["confidence"] for guess in guesses}
+    if 2 * len(NOT_WESTERN.findall(sample)) <= sample.count(b"\n"):
+        scores["Windows-1252"] = scores.get("Windows-1252", 0) + WESTERN_LEAD
+    encoding = max(scores, key=scores.__getitem__)
+    if scores[encoding] < LEAST_CONFIDENCE:
         raise UnicodeError
-    encoding = guess["encoding"] or "utf-8"
     if not encoding.lower().startswith("utf"):
         example = shorten(sample.splitlines()[0].decode(encoding, "replace").strip(), 100)
         say(f"{name} is not UTF-8, and is read as {encoding}: {example}")
