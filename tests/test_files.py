@@ -355,6 +355,13 @@ def test_a_tool_or_a_call_from_parquet_has_only_its_own_parameters(load):
     assert load(rows, "parquet") == rows
 
 
+@pytest.mark.parametrize("field", ["properties", "function", "functions", "tools", "toolbox"])
+def test_nulls_from_parquet_stay_in_what_is_no_tool(load, field):
+    body = {"name": "ion", "mass": 1, "charge": None}
+    rows = [{"q": "a", field: body, "more": {field: [body], "parameters": body}}]
+    assert load(rows, "parquet") == rows
+
+
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'3' * 64}\nsize 2845904\n"
 REFUSED = {
     **{f"{end} pointer": (end, POINTER, "Git LFS pointer") for end in [*FORMATS, "csv.gz", "zip"]},

@@ -26,7 +26,8 @@ WESTERN_LEAD = 0.035  # a lone × or ñ fits many code pages, so Excel's usual o
 NOT_WESTERN = re.compile(rb"[\x80-\xff]{4,}|[\x81-\x83\x86-\x90]")  # a word, or half a kanji
 SAMPLE_BYTES = 200_000  # a multiple of 4, or chardet takes UTF-32 for UTF-16
 BATCH_ROWS = 1_000
-TOOL = re.compile("tool|function|properties")  # in the name of a field that holds tools or calls
+TOOL = re.compile("tool|functions|function_call")  # in the name of a field that may hold tools
+TOOL_KEYS = {"function", "parameters", "input_schema", "arguments"}  # a tool or a call has one
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -90,20 +91,19 @@ def _parquet_rows(file: Any, where: str) -> Iterator[Row]:
             yield _unpadded(row) if has_tools else row
 
 
-def _unpadded(value: Any, in_tool: bool = False) -> Any:
+def _unpadded(value: Any, field: str = "", in_tool: bool = False) -> Any:
     """Arrow gives each tool the parameters of all the others, as nulls, which a prompt would show.
 
     Other nulls stay, since a task may look them up.
     """
     if isinstance(value, list):
-        return [_unpadded(item, in_tool) for item in value]
+        return [_unpadded(item, field, in_tool) for item in value]
     if not isinstance(value, dict):
         return value
-    kept = {}
-    for name, item in value.items():
-        if item is not None or not in_tool:
-            kept[name] = _unpadded(item, in_tool or bool(TOOL.search(name)))
-    return kept
+    if TOOL.search(field) and TOOL_KEYS & value.keys():
+        in_tool = True
+    kept = [name for name in value if value[name] is not None or not in_tool]
+    return {name: _unpadded(value[name], name, in_tool) for name in kept}
 
 
 def _lines(file: Any, name: str) -> Iterator[str]:
