@@ -457,6 +457,14 @@ def test_a_decimal_comma_is_named(load, capsys, task, suffix, gold):
     assert f"{gold}, may hold a spreadsheet's decimal comma" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_date_is_dropped_only_from_a_format_that_spreadsheets_save(load, capsys, suffix):
+    rows = [{"problem": "Halve 4.", "answer": "2"}, {"problem": "Halve 1.", "answer": "2-Jan"}]
+    is_sheet = suffix in ("csv", "tsv")
+    assert load(rows, suffix, "math") == (rows[:1] if is_sheet else rows)
+    assert ("spreadsheet's date" in capsys.readouterr().out) != is_sheet
+
+
 @pytest.mark.parametrize(
     ("text", "task", "warning"),
     [

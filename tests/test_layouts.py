@@ -4,6 +4,7 @@ import pytest
 
 import math_task
 from plumbing.data import layouts
+from plumbing.data.spreadsheets import SheetRow
 from plumbing.messages import UnusableRow, UserError
 
 DAPO_PROMPT = (
@@ -382,16 +383,30 @@ DATES += ["Mar-32", "2-Jan", "02-janv.", "01. Feb", "3-Okt-26", "1月2日"]
 @pytest.mark.parametrize("gold", [*DATES, "#N/A", "#DIV/0!", "#NAME?", "#WERT!", "Err:502"])
 def test_a_spreadsheets_date_or_error_is_no_answer(gold):
     with pytest.raises(UnusableRow, match="spreadsheet"):
-        math_row({"problem": "Simplify 2/4.", "answer": gold})
+        math_row(SheetRow(problem="Simplify 2/4.", answer=gold))
 
 
 @pytest.mark.parametrize("gold", ["1/2", "1 1/2", "1.5", "1-2", "2-x", "4-gon", "June 20", "#3"])
 def test_an_answer_that_is_only_like_a_date_stays(gold):
-    assert math_row({"problem": "Why?", "answer": gold})["answer"] == gold
+    assert math_row(SheetRow(problem="Why?", answer=gold))["answer"] == gold
 
 
-def test_a_date_answers_a_question_that_asks_for_one():
-    row = {"problem": "What date is a day after 1/1/2026?", "answer": "1/2/2026"}
+@pytest.mark.parametrize(
+    ("question", "gold"),
+    [
+        ("What date is a day after 1/1/2026?", "1/2/2026"),
+        ("On which day does the trip end?", "2024-03-05"),
+        ("She stays a week. When does she leave?", "5-Mar"),
+        ("今天是几月几日", "3月5日"),
+        ("Give the sides in the form a-b-c.", "10-24-26"),
+        ("Give the sides.", "3-4-5"),
+        ("Give the sides.", "5-12-13"),
+        ("Give the sides.", "30-40-50"),
+        ("Write 30 as a product of primes.", "2.3.5"),
+    ],
+)
+def test_a_date_that_is_asked_for_or_that_no_spreadsheet_writes_stays(question, gold):
+    row = SheetRow(problem=question, answer=gold)
     assert math_row(row) == row
 
 

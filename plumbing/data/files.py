@@ -16,6 +16,7 @@ from plumbing.data import values
 from plumbing.data.csv_rows import read_csv
 from plumbing.data.json_rows import read_json
 from plumbing.data.names import SUFFIXES, file_type, is_data
+from plumbing.data.spreadsheets import SheetRow
 from plumbing.data.values import Row
 from plumbing.messages import UserError, say, shorten
 
@@ -62,13 +63,13 @@ def _open(path: Path) -> tuple[Any, str]:
 def _text_rows(file: Any, name: str) -> Iterator[Row]:
     if file_type(name) not in SUFFIXES:
         raise UserError(f"Cannot read {name}. Save it as one of: {', '.join(SUFFIXES)}.")
-    read = read_csv if file_type(name) in (".csv", ".tsv") else read_json
+    read, row = (read_csv, SheetRow) if file_type(name) in (".csv", ".tsv") else (read_json, dict)
     for number, record in enumerate(read(_lines(file, name), name), 1):
         where = f"{name}, row {number}"
         if not isinstance(record, dict):
             raise UserError(f'{where}: a row must be an object, such as {{"column": "value"}}.')
         values.check_size(record, where)
-        yield dict(zip(values.column_names(record, where), record.values()))
+        yield row(zip(values.column_names(record, where), record.values()))
 
 
 def _parquet_rows(file: Any, where: str) -> Iterator[Row]:

@@ -10,7 +10,8 @@ MONTHS += " out nov dec déc dez dic"
 MONTH = rf"(?:{'|'.join(MONTHS.split())})[^\W\d]*\.?"
 DATE = re.compile(  # what 1/2 becomes
     rf"""
-      \d{{1,4}} ([-/.]) \d\d? \1 \d{{1,4}} ([ T] \d\d?: .*)?    # 1/2/2026, perhaps with a time
+      (?! \d [-.] \d+ [-.] \d\d? $ )                            # not 3-4-5 or 5-12-13, but
+      (\d{{4}} | [0-3]?\d) [-/.] [0-3]?\d [-/.] (\d{{4}} | \d\d?) ([ T] \d\d?: .*)?     # 1/2/2026
     | \d\d? ([-/]|\.\ ?) {MONTH} ([-/ ] \d+)?                   # 2-Jan
     | {MONTH} [-/] \d+                                          # Mar-32
     | \d+月\d+日
@@ -30,6 +31,10 @@ DECIMAL_COMMA = re.compile(
 SIGNS = {"decimal comma": DECIMAL_COMMA, "date": DATE, "error": ERROR, "rounding": ROUNDED}
 # In a file with semicolons, which is what a decimal comma forces, even 1,250 is in doubt.
 WITH_SEMICOLONS = {"decimal comma": re.compile(r"-?[1-9]\d{0,2},\d{3}")}
+
+
+class SheetRow(dict):
+    """A row of a CSV or TSV file, which a spreadsheet may have saved."""
 
 
 def warn_of_altered(answers: list[str], source: str, signs: dict[str, re.Pattern] = SIGNS) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 import regex
 
 from plumbing.data.layouts import Columns, Row, labels, one_spaced, present
-from plumbing.data.spreadsheets import DATE, ERROR, warn_of_altered
+from plumbing.data.spreadsheets import DATE, ERROR, SheetRow, warn_of_altered
 from plumbing.data.values import LOST_BACKSLASH, MAYBE_LOST_BACKSLASH, plain_value
 from plumbing.messages import UnusableRow, UserError, say
 from plumbing.training.protocols import Problem
@@ -144,7 +144,8 @@ def to_problem(row: Row, columns: Columns) -> Problem:
         raise UnusableRow("a code problem, whose answer is its tests")
     if ERROR.fullmatch(str(answer)):
         raise UnusableRow("a spreadsheet's error for an answer")
-    if DATE.fullmatch(str(answer)) and not re.search(r"(?i)\bdate\b", question):
+    may_be_altered = isinstance(row, SheetRow) and DATE.fullmatch(str(answer))
+    if may_be_altered and not re.search(KNOWN["asks_for_a_date"], question):
         raise UnusableRow("a date for an answer, which a spreadsheet makes of a fraction")
     if "url" in row and "year" in row and isinstance(answer, str):
         answer = re.sub(r"^0+(?=\d+$)", "", answer)  # HuggingFaceH4's AIME writes 25 as 025
