@@ -172,6 +172,13 @@ def test_a_bare_question_is_not_asked_without_its_instruction(text):
             asked([row | {"prompt": instruction}])
 
 
+@pytest.mark.parametrize("text", ["1 + 2 = ?", r"\frac{6}{2}"])
+def test_a_bare_question_gives_way_to_a_prompt_that_holds_it(text):
+    row = {"problem": text, "answer": "3"}
+    assert asked([row | {"prompt": chat(text)}]) == [text]
+    assert asked([row | {"prompt": f"Compute {text}"}]) == [f"Compute {text}"]
+
+
 @pytest.mark.parametrize("numbers", [["12", "13"], ["3-1", "3-2"], ["", None]])
 def test_a_column_is_numbering_or_question_for_the_whole_file(numbers):
     rows = [
@@ -220,6 +227,10 @@ LISTED = "Which is prime?\n\n(A) 8\n(B) 9\n(C) 11\n(D) 15"
         {"options": PRIMES, "answer": None, "label": "C"},
         {**dict(zip("abcd", PRIMES)), "answer": "(C)"},
         {f"option_{letter}": text for letter, text in zip("abcd", PRIMES)} | {"answer": "C"},
+        {"choices": {"text": PRIMES, "label": list("ABCD")}, "answerkey": "C"},
+        {"choices": {"text": PRIMES[::-1], "label": list("DCBA")}, "answerkey": "C"},
+        {"options": dict(zip("ABCD", PRIMES)) | {"E": None}, "answer": "C"},
+        {"options": json.dumps(dict(zip("abcd", PRIMES))), "answer": "c"},
         {"question": LISTED, "choices": PRIMES, "answer": "C"},
     ],
 )
@@ -227,6 +238,11 @@ def test_options_are_in_the_question_and_the_answer_is_a_letter(columns):
     problem = math_row({"question": "Which is prime?"} | columns)
     assert (problem["problem"], problem["answer"]) == (LISTED, "C")
     assert rewards(problem, "C", "B", "2") == [1, 0, 0]
+
+
+def test_options_that_are_labelled_by_number_keep_their_numbers():
+    row = {"question": "Which?", "choices": {"text": ["8", "1"], "label": ["1", "2"]}, "answer": 2}
+    assert math_row(row) == {"problem": "Which?\n\n(1) 8\n(2) 1", "answer": "2"}
 
 
 def test_options_in_one_text_stay_as_they_are():
@@ -249,7 +265,7 @@ def test_the_numbers_of_a_sum_are_not_taken_for_options():
     assert asked([{"question": "Add 3 and 4.", "answer": 7, "a": 3, "b": 4}]) == ["Add 3 and 4."]
 
 
-@pytest.mark.parametrize("options", [["7"], dict(zip("ABCD", PRIMES)), [{"text": "7"}] * 2, 4])
+@pytest.mark.parametrize("options", [["7"], {"right": "7", "wrong": "8"}, [{"text": "7"}] * 2, 4])
 def test_a_question_is_not_asked_without_options_that_cannot_be_read(options):
     with pytest.raises(UnusableRow, match="options that are not a list"):
         math_row({"question": "Which is prime?", "options": options, "answer": "A"})

@@ -247,12 +247,19 @@ def test_local_files_are_those_that_are_read_and_still_there(tmp_path):
 
 
 def test_a_folder_with_no_file_that_we_read_says_what_it_may_hold(tmp_path):
-    rows = datasets.Dataset.from_list([json.loads(content("a"))])
-    datasets.DatasetDict(train=rows).save_to_disk(tmp_path / "saved")
-    (tmp_path / "empty").mkdir()
-    for folder in ("saved", "saved/train", "empty"):
-        with pytest.raises(UserError, match=r"holds no file of these types: \.jsonl"):
-            questions(str(tmp_path / folder))
+    with pytest.raises(UserError, match=r"holds no file of these types: \.jsonl"):
+        questions(str(tmp_path))
+
+
+def test_a_folder_from_save_to_disk_is_read_by_its_splits(tmp_path):
+    names = ("train", "test", "hard")
+    splits = {name: datasets.Dataset.from_list([json.loads(content(name))]) for name in names}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path)
+    datasets.load_from_disk(tmp_path).map(lambda _: {"question": "cached", "problem": "cached"})
+    assert list(tmp_path.glob("train/cache-*.arrow"))
+    assert questions(str(tmp_path)) == questions(str(tmp_path / "train")) == ["train"]
+    assert questions(str(tmp_path), for_eval=True) == ["test"]
+    assert questions(f"{tmp_path}::hard") == ["hard"]
 
 
 def test_short_name_downloads_only_its_own_config_and_split(hub):

@@ -38,8 +38,8 @@ def read_rows(path: Path) -> Iterator[Row]:
                 raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
         file, name = _open(path)
         with file:
-            is_parquet = file_type(name) == ".parquet"
-            yield from _parquet_rows(file, name) if is_parquet else _text_rows(file, name)
+            is_arrow = file_type(name) in (".parquet", ".arrow")
+            yield from _arrow_rows(file, name) if is_arrow else _text_rows(file, name)
     except UnicodeError:
         raise UserError(f"Cannot tell the encoding of {path}. Save it as UTF-8.") from None
     except UserError:
@@ -72,10 +72,13 @@ def _text_rows(file: Any, name: str) -> Iterator[Row]:
         yield row(zip(values.column_names(record, where), record.values()))
 
 
-def _parquet_rows(file: Any, where: str) -> Iterator[Row]:
+def _arrow_rows(file: Any, where: str) -> Iterator[Row]:
     """Only one batch at a time becomes Python objects."""
     source = file if isinstance(file, io.BufferedReader) else io.BytesIO(file.read())
-    batches = pyarrow.parquet.ParquetFile(source, pre_buffer=False).iter_batches(BATCH_ROWS)
+    if file_type(where) == ".arrow":  # as `save_to_disk` writes it
+        batches = pyarrow.ipc.open_stream(source)
+    else:
+        batches = pyarrow.parquet.ParquetFile(source, pre_buffer=False).iter_batches(BATCH_ROWS)
     for done, batch in enumerate(batches):
         columns = {}
         for name, column in zip(values.column_names(batch.schema.names, where), batch.columns):
@@ -101,8 +104,7 @@ def _unpadded(value: Any, field: str = "", in_tool: bool = False) -> Any:
         return [_unpadded(item, field, in_tool) for item in value]
     if not isinstance(value, dict):
         return value
-    if TOOL.search(field) and TOOL_KEYS & value.keys():
-        in_tool = True
+    in_tool = in_tool or bool(TOOL.search(field) and TOOL_KEYS & value.keys())
     kept = [name for name in value if value[name] is not None or not in_tool]
     return {name: _unpadded(value[name], name, in_tool) for name in kept}
 

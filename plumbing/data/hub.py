@@ -113,8 +113,8 @@ def _splits(names: list[str], config: Row) -> dict[str, list[str]]:
                 splits[split] += filter(matches, files)
         return splits
     for name in files:
-        shard = re.match(r"data/(\w+)-\d{5}-of-\d{5}", name)
-        split = shard[1] if shard else _split_named(Path(name).relative_to(folder))
+        shard = re.match(r"data/(\w+)-\d{5}-of-\d{5}|(\w+)/data-\d{5}-of-\d{5}\.arrow", name)
+        split = (shard[1] or shard[2]) if shard else _split_named(Path(name).relative_to(folder))
         splits.setdefault(split, []).append(name)
     if "" in splits:
         splits.setdefault("train", splits.pop(""))

@@ -5,9 +5,11 @@ import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
-NOT_DATA = re.compile(r"(?i)(.*/)?(\.|__.*/|(config|metadata|state|dataset_(infos?|dict))\.json$)")
+NOT_DATA = re.compile(
+    r"(?i)(.*/)?(\.|__.*/|cache-.*\.arrow$|(config|metadata|state|dataset_(infos?|dict))\.json$)"
+)
 
 
 class Source(NamedTuple):

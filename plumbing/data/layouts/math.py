@@ -74,6 +74,9 @@ def _question_columns(rows: list[Row]) -> tuple[list[str], list[str]]:
     if names[:2] == ["problem", "question"]:
         return ["problem"], ["question"]
     is_bare = names[0] != found[-1] and _mostly(WORDLESS, rows, names[0])
+    pairs = ((_text(row.get(names[0])), row.get(found[-1])) for row in rows)
+    if is_bare and all(repr(bare)[1:-1] in repr(whole) for bare, whole in pairs):
+        return [], found[-1:]  # as text or a chat, it holds the bare question already
     if is_bare or _mostly(INSTRUCTION, rows, names[0]):
         raise UserError(f"the question may be spread over {', '.join(found)}. Join those columns.")
     return [], names[:1]
@@ -251,11 +254,15 @@ def _text(value: Any) -> str:
 
 def _options(row: Row, names: list[str]) -> list[str] | str:
     """Their texts in order, or one text that already lists them."""
-    value: Any = [row.get(name) for name in names]
-    if len(names) == 1:
-        value = value[0]
+    value: Any = row.get(names[0]) if len(names) == 1 else [row.get(name) for name in names]
     if isinstance(value, str):
         value = plain_value(value) or value
+    if isinstance(value, dict) and isinstance(value.get("text"), list):  # ARC's
+        value = dict(zip(value.get("label") or LETTERS, value["text"]))
+    if isinstance(value, dict) and all(len(str(label)) == 1 for label in value):
+        lines = sorted(f"({label}) {_text(text)}" for label, text in value.items() if _text(text))
+        is_lettered = LETTERS.startswith("".join(line[1] for line in lines).upper())
+        value = lines if is_lettered else "\n".join(lines)  # the answer names one of these labels
     if isinstance(value, str) or not _filled([row], names):
         return _text(value)
     texts = list(map(_text, value)) if isinstance(value, list | tuple) else []
