@@ -472,6 +472,8 @@ def test_a_date_is_dropped_only_from_a_format_that_spreadsheets_save(load, capsy
         ('question,answer\nHow much?,"1,125"', "math", None),
         ("question;answer\nHow much?;1,250,000", "math", None),
         ("question;answer\nAverage the values 3 and 4.;3,5", "math", "decimal comma"),
+        ("question;answer\nFind all that she pays.;3,5", "math", "decimal comma"),
+        ("question;answer\nFind all real x with (x-3)(x-5)=0.;3,5", "math", None),
         ("question;answer\nWhere?;(3,5)", "math", None),
         ("question;answer\nFind all roots.;3,5", "math", None),
         ("question;answer\nHow much?;2-x", "math", None),

@@ -296,6 +296,16 @@ def test_a_question_with_an_image_is_not_asked_without_it():
         math_row({"prompt": chat(parts), "answer": 3})
 
 
+@pytest.mark.parametrize(
+    "more", [{"images": [{"path": "a.png"}]}, {"image": "a.png"}, {"problem": "<image>Find x."}]
+)
+def test_an_image_beside_the_question_drops_the_row(more):
+    row = {"problem": "Find x.", "answer": "3", "images": [], "image": None}
+    assert asked([row]) == ["Find x."]
+    with pytest.raises(UnusableRow, match="an image"):
+        math_row(row | more)
+
+
 @pytest.mark.parametrize("number", ["2024-I-1", "Exercise 3-12", "3.12"])
 def test_a_number_that_is_no_subtraction_gives_way_to_the_question(number):
     assert math_row({"problem": number, "question": "Why?", "answer": "8"})["problem"] == "Why?"
@@ -434,10 +444,14 @@ def test_a_date_that_is_asked_for_or_that_no_spreadsheet_writes_stays(question, 
         {"incorrect_answers": ["iron", "tin"]},
         {"wrong_a": "iron", "wrong_b": "tin"},
         {"option_1": "iron", "option_2": "argon"},
+        {"answer_a": "iron", "answer_b": "argon"},
+        {"incorrect": ["iron", "tin"]},
+        {"alternatives": ["iron", "argon"]},
     ],
 )
 def test_options_that_would_not_reach_the_prompt_are_refused(wrong):
     row = {"question": "Which of these is a gas?", "correct_answer": "argon", "is_wrong": 0}
+    assert math_row(row | {"incorrect": False, "wrong": 3})["answer"] == "argon"
     with pytest.raises(UserError, match=f"options in {', '.join(wrong)} would not reach"):
         math_row(row | wrong)
     assert math_row(row | wrong | {"options": ["iron", "argon"]})["answer"] == ["B", "argon"]

@@ -82,9 +82,9 @@ def _question_columns(rows: list[Row]) -> tuple[list[str], list[str]]:
     return [], names[:1]
 
 
-def _mostly(pattern: re.Pattern, rows: list[Row], name: str) -> bool:
+def _mostly(pattern: re.Pattern | str, rows: list[Row], name: str) -> bool:
     texts = [str(row[name]).strip() for row in rows if row.get(name) not in (None, "")]
-    return 2 * sum(bool(pattern.fullmatch(text)) for text in texts) > len(texts)
+    return 2 * sum(bool(re.fullmatch(pattern, text)) for text in texts) > len(texts)
 
 
 def _lettered_columns(rows: list[Row], answer: list[str]) -> list[str]:
@@ -103,6 +103,7 @@ def _check_no_options_are_left(rows: list[Row]) -> None:
     """Without its options, "Which of these is a gas?" cannot be answered."""
     names = sorted(map(str, set().union(*rows)))
     left = _filled(rows, [name for name in names if re.fullmatch(KNOWN["unread_options"], name)])
+    left += [name for name in _filled(rows, KNOWN["option_lists"]) if _mostly(r"\[.*", rows, name)]
     if left:
         raise UserError(
             f"the options in {', '.join(left)} would not reach the prompt. Put all the options, "
@@ -199,6 +200,8 @@ def _question(row: Row, columns: Columns) -> tuple[str, str]:
         question = question.replace(sentence, "").strip()
     if not question:
         raise UnusableRow("no problem text")
+    if "<image>" in question or any(map(row.get, KNOWN["images"])):
+        raise UnusableRow("a question with an image")
     passages = [_chat(row.get(name))[1] for name in columns.get("passage", [])]
     return system or _text(row.get("system")), _joined([*passages, question])
 
