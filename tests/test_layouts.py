@@ -425,6 +425,7 @@ def test_an_answer_that_is_only_like_a_date_stays(gold):
         ("She stays a week. When does she leave?", "5-Mar"),
         ("今天是几月几日", "3月5日"),
         ("Give the sides in the form a-b-c.", "10-24-26"),
+        ("Halve 1.5.", "1.5/2"),
         ("Give the sides.", "3-4-5"),
         ("Give the sides.", "5-12-13"),
         ("Give the sides.", "30-40-50"),
