@@ -120,10 +120,24 @@ def test_a_code_page_is_found_among_english_rows_and_named(load, capsys, page):
     assert SENTENCES[page] in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("text", ["x² + 1", "3 × 4 ÷ 2", "£5 and £7", "niño"])
-def test_a_few_signs_that_fit_many_code_pages_are_refused(load, text):
-    with pytest.raises(UserError, match="Save it as UTF-8"):
-        load(f"q,n\n{text},7\n".encode("cp1252"))
+WESTERN = ["x² + 1", "3 × 4 ÷ 2", "£5 and £7", "niño", "€5", "“½” of 8", "7 – 3", "3²×2²"]
+WESTERN += ["What is 3 × 6?", "What is 6 ÷ 3?", "¿Cuánto es 2 más 3?", "José has 3 apples."]
+
+
+@pytest.mark.parametrize("count", [1, 200])
+@pytest.mark.parametrize("text", WESTERN)
+def test_a_few_signs_that_fit_many_code_pages_are_windows_1252(load, text, count):
+    rows = [{"q": f"{n}. {text}", "n": n} for n in range(count)]
+    content = "q,n\r\n" + "".join(f"{row['q']},{row['n']}\r\n" for row in rows)
+    assert load(content.encode("cp1252")) == rows
+
+
+@pytest.mark.parametrize("text", ["整数", "問題", "計算", "面積", "3個", "整数個数値段"])
+def test_a_few_kanji_are_read_rightly_or_refused(load, text):
+    try:
+        assert load(f"q,n\n{text},7\n".encode("cp932")) == [{"q": text, "n": 7}]
+    except UserError as error:
+        assert "Save it as UTF-8" in str(error)
 
 
 @pytest.mark.parametrize("text", ["解け", "横浜表ケソエグ", "円の面積を求めよ"])
@@ -137,9 +151,10 @@ def test_a_sign_may_span_the_end_of_the_sample(load, monkeypatch):
         assert load(CSV.replace("\n", "\r\n")) == ROWS
 
 
-def test_utf_8_with_a_stray_byte_is_not_garbled_in_silence(load, capsys):
-    rows = load("q\n6 × 7\n8 ÷ 2\n".encode() + b"30\xb0\n")
-    assert re.search(f"is not UTF-8, and is read as .*: {rows[0]['q']}", capsys.readouterr().out)
+@pytest.mark.parametrize("text", ["6 × 7\n8 ÷ 2", "café", SENTENCES["cp1251"]])
+def test_utf_8_with_a_stray_byte_is_refused(load, text):
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        load(f"q\n{text}\n".encode() + b"30\xb0\n")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
@@ -340,6 +355,13 @@ def test_a_tool_or_a_call_from_parquet_has_only_its_own_parameters(load):
     assert load(rows, "parquet") == rows
 
 
+@pytest.mark.parametrize("field", ["properties", "function", "functions", "tools", "toolbox"])
+def test_nulls_from_parquet_stay_in_what_is_no_tool(load, field):
+    body = {"name": "ion", "mass": 1, "charge": None}
+    rows = [{"q": "a", field: body, "more": {field: [body], "parameters": body}}]
+    assert load(rows, "parquet") == rows
+
+
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'3' * 64}\nsize 2845904\n"
 REFUSED = {
     **{f"{end} pointer": (end, POINTER, "Git LFS pointer") for end in [*FORMATS, "csv.gz", "zip"]},
@@ -435,6 +457,14 @@ def test_a_decimal_comma_is_named(load, capsys, task, suffix, gold):
     assert f"{gold}, may hold a spreadsheet's decimal comma" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_date_is_dropped_only_from_a_format_that_spreadsheets_save(load, capsys, suffix):
+    rows = [{"problem": "Halve 4.", "answer": "2"}, {"problem": "Halve 1.", "answer": "2-Jan"}]
+    is_sheet = suffix in ("csv", "tsv")
+    assert load(rows, suffix, "math") == (rows[:1] if is_sheet else rows)
+    assert ("spreadsheet's date" in capsys.readouterr().out) != is_sheet
+
+
 @pytest.mark.parametrize(
     ("text", "task", "warning"),
     [
@@ -442,6 +472,8 @@ def test_a_decimal_comma_is_named(load, capsys, task, suffix, gold):
         ('question,answer\nHow much?,"1,125"', "math", None),
         ("question;answer\nHow much?;1,250,000", "math", None),
         ("question;answer\nAverage the values 3 and 4.;3,5", "math", "decimal comma"),
+        ("question;answer\nFind all that she pays.;3,5", "math", "decimal comma"),
+        ("question;answer\nFind all real x with (x-3)(x-5)=0.;3,5", "math", None),
         ("question;answer\nWhere?;(3,5)", "math", None),
         ("question;answer\nFind all roots.;3,5", "math", None),
         ("question;answer\nHow much?;2-x", "math", None),

@@ -4,6 +4,7 @@ import pytest
 
 import math_task
 from plumbing.data import layouts
+from plumbing.data.spreadsheets import SheetRow
 from plumbing.messages import UnusableRow, UserError
 
 DAPO_PROMPT = (
@@ -171,6 +172,13 @@ def test_a_bare_question_is_not_asked_without_its_instruction(text):
             asked([row | {"prompt": instruction}])
 
 
+@pytest.mark.parametrize("text", ["1 + 2 = ?", r"\frac{6}{2}"])
+def test_a_bare_question_gives_way_to_a_prompt_that_holds_it(text):
+    row = {"problem": text, "answer": "3"}
+    assert asked([row | {"prompt": chat(text)}]) == [text]
+    assert asked([row | {"prompt": f"Compute {text}"}]) == [f"Compute {text}"]
+
+
 @pytest.mark.parametrize("numbers", [["12", "13"], ["3-1", "3-2"], ["", None]])
 def test_a_column_is_numbering_or_question_for_the_whole_file(numbers):
     rows = [
@@ -219,6 +227,10 @@ LISTED = "Which is prime?\n\n(A) 8\n(B) 9\n(C) 11\n(D) 15"
         {"options": PRIMES, "answer": None, "label": "C"},
         {**dict(zip("abcd", PRIMES)), "answer": "(C)"},
         {f"option_{letter}": text for letter, text in zip("abcd", PRIMES)} | {"answer": "C"},
+        {"choices": {"text": PRIMES, "label": list("ABCD")}, "answerkey": "C"},
+        {"choices": {"text": PRIMES[::-1], "label": list("DCBA")}, "answerkey": "C"},
+        {"options": dict(zip("ABCD", PRIMES)) | {"E": None}, "answer": "C"},
+        {"options": json.dumps(dict(zip("abcd", PRIMES))), "answer": "c"},
         {"question": LISTED, "choices": PRIMES, "answer": "C"},
     ],
 )
@@ -226,6 +238,11 @@ def test_options_are_in_the_question_and_the_answer_is_a_letter(columns):
     problem = math_row({"question": "Which is prime?"} | columns)
     assert (problem["problem"], problem["answer"]) == (LISTED, "C")
     assert rewards(problem, "C", "B", "2") == [1, 0, 0]
+
+
+def test_options_that_are_labelled_by_number_keep_their_numbers():
+    row = {"question": "Which?", "choices": {"text": ["8", "1"], "label": ["1", "2"]}, "answer": 2}
+    assert math_row(row) == {"problem": "Which?\n\n(1) 8\n(2) 1", "answer": "2"}
 
 
 def test_options_in_one_text_stay_as_they_are():
@@ -248,7 +265,7 @@ def test_the_numbers_of_a_sum_are_not_taken_for_options():
     assert asked([{"question": "Add 3 and 4.", "answer": 7, "a": 3, "b": 4}]) == ["Add 3 and 4."]
 
 
-@pytest.mark.parametrize("options", [["7"], dict(zip("ABCD", PRIMES)), [{"text": "7"}] * 2, 4])
+@pytest.mark.parametrize("options", [["7"], {"right": "7", "wrong": "8"}, [{"text": "7"}] * 2, 4])
 def test_a_question_is_not_asked_without_options_that_cannot_be_read(options):
     with pytest.raises(UnusableRow, match="options that are not a list"):
         math_row({"question": "Which is prime?", "options": options, "answer": "A"})
@@ -277,6 +294,16 @@ def test_a_question_with_an_image_is_not_asked_without_it():
     parts = [{"type": "image", "image": "a.png"}, {"type": "text", "text": "How many?"}]
     with pytest.raises(UnusableRow, match="an image"):
         math_row({"prompt": chat(parts), "answer": 3})
+
+
+@pytest.mark.parametrize(
+    "more", [{"images": [{"path": "a.png"}]}, {"image": "a.png"}, {"problem": "<image>Find x."}]
+)
+def test_an_image_beside_the_question_drops_the_row(more):
+    row = {"problem": "Find x.", "answer": "3", "images": [], "image": None}
+    assert asked([row]) == ["Find x."]
+    with pytest.raises(UnusableRow, match="an image"):
+        math_row(row | more)
 
 
 @pytest.mark.parametrize("number", ["2024-I-1", "Exercise 3-12", "3.12"])
@@ -382,16 +409,31 @@ DATES += ["Mar-32", "2-Jan", "02-janv.", "01. Feb", "3-Okt-26", "1月2日"]
 @pytest.mark.parametrize("gold", [*DATES, "#N/A", "#DIV/0!", "#NAME?", "#WERT!", "Err:502"])
 def test_a_spreadsheets_date_or_error_is_no_answer(gold):
     with pytest.raises(UnusableRow, match="spreadsheet"):
-        math_row({"problem": "Simplify 2/4.", "answer": gold})
+        math_row(SheetRow(problem="Simplify 2/4.", answer=gold))
 
 
 @pytest.mark.parametrize("gold", ["1/2", "1 1/2", "1.5", "1-2", "2-x", "4-gon", "June 20", "#3"])
 def test_an_answer_that_is_only_like_a_date_stays(gold):
-    assert math_row({"problem": "Why?", "answer": gold})["answer"] == gold
+    assert math_row(SheetRow(problem="Why?", answer=gold))["answer"] == gold
 
 
-def test_a_date_answers_a_question_that_asks_for_one():
-    row = {"problem": "What date is a day after 1/1/2026?", "answer": "1/2/2026"}
+@pytest.mark.parametrize(
+    ("question", "gold"),
+    [
+        ("What date is a day after 1/1/2026?", "1/2/2026"),
+        ("On which day does the trip end?", "2024-03-05"),
+        ("She stays a week. When does she leave?", "5-Mar"),
+        ("今天是几月几日", "3月5日"),
+        ("Give the sides in the form a-b-c.", "10-24-26"),
+        ("Halve 1.5.", "1.5/2"),
+        ("Give the sides.", "3-4-5"),
+        ("Give the sides.", "5-12-13"),
+        ("Give the sides.", "30-40-50"),
+        ("Write 30 as a product of primes.", "2.3.5"),
+    ],
+)
+def test_a_date_that_is_asked_for_or_that_no_spreadsheet_writes_stays(question, gold):
+    row = SheetRow(problem=question, answer=gold)
     assert math_row(row) == row
 
 
@@ -403,10 +445,14 @@ def test_a_date_answers_a_question_that_asks_for_one():
         {"incorrect_answers": ["iron", "tin"]},
         {"wrong_a": "iron", "wrong_b": "tin"},
         {"option_1": "iron", "option_2": "argon"},
+        {"answer_a": "iron", "answer_b": "argon"},
+        {"incorrect": ["iron", "tin"]},
+        {"alternatives": ["iron", "argon"]},
     ],
 )
 def test_options_that_would_not_reach_the_prompt_are_refused(wrong):
     row = {"question": "Which of these is a gas?", "correct_answer": "argon", "is_wrong": 0}
+    assert math_row(row | {"incorrect": False, "wrong": 3})["answer"] == "argon"
     with pytest.raises(UserError, match=f"options in {', '.join(wrong)} would not reach"):
         math_row(row | wrong)
     assert math_row(row | wrong | {"options": ["iron", "argon"]})["answer"] == ["B", "argon"]

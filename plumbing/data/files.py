@@ -16,15 +16,19 @@ from plumbing.data import values
 from plumbing.data.csv_rows import read_csv
 from plumbing.data.json_rows import read_json
 from plumbing.data.names import SUFFIXES, file_type, is_data
+from plumbing.data.spreadsheets import SheetRow
 from plumbing.data.values import Row
 from plumbing.messages import UserError, say, shorten
 
 ENCODINGS = "utf-8 utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be gb18030 big5".split()
 ENCODINGS += [f"cp{number}" for number in (874, 932, 949, *range(1250, 1258))]
-LEAST_CONFIDENCE = 0.03  # below it, chardet takes a lone × for Hebrew, and a few kanji for Arabic
+LEAST_CONFIDENCE = 0.03  # below it, chardet takes a few kanji for Arabic
+WESTERN_LEAD = 0.035  # a lone × or ñ fits many code pages, so Excel's usual one wins a close call
+NOT_WESTERN = re.compile(rb"[\x80-\xff]{4,}|[\x81-\x83\x86-\x90]")  # a word, or half a kanji
 SAMPLE_BYTES = 200_000  # a multiple of 4, or chardet takes UTF-32 for UTF-16
 BATCH_ROWS = 1_000
-TOOL = re.compile("tool|function|properties")  # in the name of a field that holds tools or calls
+TOOL = re.compile("tool|functions|function_call")  # in the name of a field that may hold tools
+TOOL_KEYS = {"function", "parameters", "input_schema", "arguments"}  # a tool or a call has one
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -34,8 +38,8 @@ def read_rows(path: Path) -> Iterator[Row]:
                 raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
         file, name = _open(path)
         with file:
-            is_parquet = file_type(name) == ".parquet"
-            yield from _parquet_rows(file, name) if is_parquet else _text_rows(file, name)
+            is_arrow = file_type(name) in (".parquet", ".arrow")
+            yield from _arrow_rows(file, name) if is_arrow else _text_rows(file, name)
     except UnicodeError:
         raise UserError(f"Cannot tell the encoding of {path}. Save it as UTF-8.") from None
     except UserError:
@@ -59,19 +63,22 @@ def _open(path: Path) -> tuple[Any, str]:
 def _text_rows(file: Any, name: str) -> Iterator[Row]:
     if file_type(name) not in SUFFIXES:
         raise UserError(f"Cannot read {name}. Save it as one of: {', '.join(SUFFIXES)}.")
-    read = read_csv if file_type(name) in (".csv", ".tsv") else read_json
+    read, row = (read_csv, SheetRow) if file_type(name) in (".csv", ".tsv") else (read_json, dict)
     for number, record in enumerate(read(_lines(file, name), name), 1):
         where = f"{name}, row {number}"
         if not isinstance(record, dict):
             raise UserError(f'{where}: a row must be an object, such as {{"column": "value"}}.')
         values.check_size(record, where)
-        yield dict(zip(values.column_names(record, where), record.values()))
+        yield row(zip(values.column_names(record, where), record.values()))
 
 
-def _parquet_rows(file: Any, where: str) -> Iterator[Row]:
+def _arrow_rows(file: Any, where: str) -> Iterator[Row]:
     """Only one batch at a time becomes Python objects."""
     source = file if isinstance(file, io.BufferedReader) else io.BytesIO(file.read())
-    batches = pyarrow.parquet.ParquetFile(source, pre_buffer=False).iter_batches(BATCH_ROWS)
+    if file_type(where) == ".arrow":  # as `save_to_disk` writes it
+        batches = pyarrow.ipc.open_stream(source)
+    else:
+        batches = pyarrow.parquet.ParquetFile(source, pre_buffer=False).iter_batches(BATCH_ROWS)
     for done, batch in enumerate(batches):
         columns = {}
         for name, column in zip(values.column_names(batch.schema.names, where), batch.columns):
@@ -88,20 +95,18 @@ def _parquet_rows(file: Any, where: str) -> Iterator[Row]:
             yield _unpadded(row) if has_tools else row
 
 
-def _unpadded(value: Any, in_tool: bool = False) -> Any:
+def _unpadded(value: Any, field: str = "", in_tool: bool = False) -> Any:
     """Arrow gives each tool the parameters of all the others, as nulls, which a prompt would show.
 
     Other nulls stay, since a task may look them up.
     """
     if isinstance(value, list):
-        return [_unpadded(item, in_tool) for item in value]
+        return [_unpadded(item, field, in_tool) for item in value]
     if not isinstance(value, dict):
         return value
-    kept = {}
-    for name, item in value.items():
-        if item is not None or not in_tool:
-            kept[name] = _unpadded(item, in_tool or bool(TOOL.search(name)))
-    return kept
+    in_tool = in_tool or bool(TOOL.search(field) and TOOL_KEYS & value.keys())
+    kept = [name for name in value if value[name] is not None or not in_tool]
+    return {name: _unpadded(value[name], name, in_tool) for name in kept}
 
 
 def _lines(file: Any, name: str) -> Iterator[str]:
@@ -124,10 +129,17 @@ def _encoding(file: Any, name: str) -> str:
             sample += line
         if len(sample) > SAMPLE_BYTES:
             break
-    guess = chardet.detect(sample[:SAMPLE_BYTES], include_encodings=ENCODINGS, prefer_superset=True)
-    if guess["confidence"] < LEAST_CONFIDENCE:
+    sample = sample[:SAMPLE_BYTES]
+    signs = re.findall(r"[^\0-\x7f]", sample.decode(errors="replace"))
+    if b"\0" not in sample and 2 * signs.count("\ufffd") <= len(signs):
+        return "utf-8"  # a stray byte is then refused, where a code page would garble the rest
+    guesses = chardet.detect_all(sample, True, include_encodings=ENCODINGS, prefer_superset=True)
+    scores = {guess["encoding"] or "utf-8": guess["confidence"] for guess in guesses}
+    if 2 * len(NOT_WESTERN.findall(sample)) <= sample.count(b"\n"):
+        scores["Windows-1252"] = scores.get("Windows-1252", 0) + WESTERN_LEAD
+    encoding = max(scores, key=scores.__getitem__)
+    if scores[encoding] < LEAST_CONFIDENCE:
         raise UnicodeError
-    encoding = guess["encoding"] or "utf-8"
     if not encoding.lower().startswith("utf"):
         example = shorten(sample.splitlines()[0].decode(encoding, "replace").strip(), 100)
         say(f"{name} is not UTF-8, and is read as {encoding}: {example}")

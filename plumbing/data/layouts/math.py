@@ -18,7 +18,7 @@ from typing import Any
 import regex
 
 from plumbing.data.layouts import Columns, Row, labels, one_spaced, present
-from plumbing.data.spreadsheets import DATE, ERROR, warn_of_altered
+from plumbing.data.spreadsheets import DATE, ERROR, SheetRow, warn_of_altered
 from plumbing.data.values import LOST_BACKSLASH, MAYBE_LOST_BACKSLASH, plain_value
 from plumbing.messages import UnusableRow, UserError, say
 from plumbing.training.protocols import Problem
@@ -74,14 +74,17 @@ def _question_columns(rows: list[Row]) -> tuple[list[str], list[str]]:
     if names[:2] == ["problem", "question"]:
         return ["problem"], ["question"]
     is_bare = names[0] != found[-1] and _mostly(WORDLESS, rows, names[0])
+    pairs = ((_text(row.get(names[0])), row.get(found[-1])) for row in rows)
+    if is_bare and all(repr(bare)[1:-1] in repr(whole) for bare, whole in pairs):
+        return [], found[-1:]  # as text or a chat, it holds the bare question already
     if is_bare or _mostly(INSTRUCTION, rows, names[0]):
         raise UserError(f"the question may be spread over {', '.join(found)}. Join those columns.")
     return [], names[:1]
 
 
-def _mostly(pattern: re.Pattern, rows: list[Row], name: str) -> bool:
+def _mostly(pattern: re.Pattern | str, rows: list[Row], name: str) -> bool:
     texts = [str(row[name]).strip() for row in rows if row.get(name) not in (None, "")]
-    return 2 * sum(bool(pattern.fullmatch(text)) for text in texts) > len(texts)
+    return 2 * sum(bool(re.fullmatch(pattern, text)) for text in texts) > len(texts)
 
 
 def _lettered_columns(rows: list[Row], answer: list[str]) -> list[str]:
@@ -100,6 +103,7 @@ def _check_no_options_are_left(rows: list[Row]) -> None:
     """Without its options, "Which of these is a gas?" cannot be answered."""
     names = sorted(map(str, set().union(*rows)))
     left = _filled(rows, [name for name in names if re.fullmatch(KNOWN["unread_options"], name)])
+    left += [name for name in _filled(rows, KNOWN["option_lists"]) if _mostly(r"\[.*", rows, name)]
     if left:
         raise UserError(
             f"the options in {', '.join(left)} would not reach the prompt. Put all the options, "
@@ -144,7 +148,8 @@ def to_problem(row: Row, columns: Columns) -> Problem:
         raise UnusableRow("a code problem, whose answer is its tests")
     if ERROR.fullmatch(str(answer)):
         raise UnusableRow("a spreadsheet's error for an answer")
-    if DATE.fullmatch(str(answer)) and not re.search(r"(?i)\bdate\b", question):
+    may_be_altered = isinstance(row, SheetRow) and DATE.fullmatch(str(answer))
+    if may_be_altered and not re.search(KNOWN["asks_for_a_date"], question):
         raise UnusableRow("a date for an answer, which a spreadsheet makes of a fraction")
     if "url" in row and "year" in row and isinstance(answer, str):
         answer = re.sub(r"^0+(?=\d+$)", "", answer)  # HuggingFaceH4's AIME writes 25 as 025
@@ -195,6 +200,8 @@ def _question(row: Row, columns: Columns) -> tuple[str, str]:
         question = question.replace(sentence, "").strip()
     if not question:
         raise UnusableRow("no problem text")
+    if "<image>" in question or any(map(row.get, KNOWN["images"])):
+        raise UnusableRow("a question with an image")
     passages = [_chat(row.get(name))[1] for name in columns.get("passage", [])]
     return system or _text(row.get("system")), _joined([*passages, question])
 
@@ -250,11 +257,15 @@ def _text(value: Any) -> str:
 
 def _options(row: Row, names: list[str]) -> list[str] | str:
     """Their texts in order, or one text that already lists them."""
-    value: Any = [row.get(name) for name in names]
-    if len(names) == 1:
-        value = value[0]
+    value: Any = row.get(names[0]) if len(names) == 1 else [row.get(name) for name in names]
     if isinstance(value, str):
         value = plain_value(value) or value
+    if isinstance(value, dict) and isinstance(value.get("text"), list):  # ARC's
+        value = dict(zip(value.get("label") or LETTERS, value["text"]))
+    if isinstance(value, dict) and all(len(str(label)) == 1 for label in value):
+        lines = sorted(f"({label}) {_text(text)}" for label, text in value.items() if _text(text))
+        is_lettered = LETTERS.startswith("".join(line[1] for line in lines).upper())
+        value = lines if is_lettered else "\n".join(lines)  # the answer names one of these labels
     if isinstance(value, str) or not _filled([row], names):
         return _text(value)
     texts = list(map(_text, value)) if isinstance(value, list | tuple) else []
