@@ -85,7 +85,7 @@ def pretend_cuda() -> Iterator[MetaGpu]:
         (torch, "Generator", AnyGenerator),
         (tree, "best_attention", lambda *_: tree.varlen_attention),
         (torch.nn.functional, "scaled_dot_product_attention", flash_attention),
-        (optimizer, "_get_fused_kernels_supported_devices", lambda: ["meta"]),
+        (optimizer, "_get_fused_kernels_supported_devices", lambda: ["meta", "cpu"]),
         (accelerator, "device_name", lambda *_: "meta"),
         (accelerator, "current_device_name", lambda: "meta"),
         (accelerator, "is_bf16_supported", lambda: True),

@@ -5,11 +5,13 @@ A first argument may name a copy of it, and the rest go to the trainer:
 """
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -22,8 +24,9 @@ ROOT = Path(__file__).parent.parent
 ENOUGH_RISE, MOST_GAP = 0.2, 1e-3
 STOP_AFTER, FAULT_AFTER = 3, 6  # early steps: once the task is learned, groups tie and hide much
 DIFFERS = (
-    "FAILED: the resume differs from an unbroken run, {how}. Something that one step hands to the "
-    "next is not saved: make it a field of TrainState, and change it before `end_step`."
+    "FAILED: the resume differs from an unbroken run, {how}. It was stopped after step {stop}, and "
+    "failed after step {fault}. If one step hands something to the next, make it a field of "
+    "TrainState, and change it before `end_step`. Both runs are in {folder}."
 )
 
 
@@ -66,17 +69,21 @@ def run_with_two_breaks(command: list[str], run: Path) -> None:
 def check_resume(resumed: Path, whole: Path) -> None:
     if read_config(whole)["max_turns"] > 1:  # the timing of turns decides how vLLM rounds
         return print("The resume was not compared: with several turns, it is not exact.")
+    message = partial(DIFFERS.format, stop=STOP_AFTER, fault=FAULT_AFTER, folder=whole.parent)
     for ours, theirs in zip(steps_of(resumed), steps_of(whole)):
         keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
         if keys:
-            sys.exit(DIFFERS.format(how=f"first at step {ours['step']}, in {', '.join(keys[:4])}"))
+            shown = ", ".join(f"{key} {ours.get(key)} for {theirs.get(key)}" for key in keys[:3])
+            sys.exit(message(how=f"first at step {ours['step']}, in {shown}"))
     weights = [(run / "model/model.safetensors").read_bytes() for run in (resumed, whole)]
     if weights[0] != weights[1]:
-        sys.exit(DIFFERS.format(how="in its last weights"))
+        sys.exit(message(how="in its last weights"))
     print("The resume held: after a stop and after a fault, the run ended bit for bit the same.")
 
 
 def main() -> None:
+    if {"-h", "--help"} & set(sys.argv):
+        return print(__doc__)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])  # a copy may be anywhere
     trainer, more = str(ROOT / "nano_grpo.py"), sys.argv[1:]
@@ -86,13 +93,14 @@ def main() -> None:
         sys.exit(f"FAILED: there is no file {trainer}. Check TRAINER.")
     name = Path(trainer).name
     print(f"{name} will teach a tiny model to write letters, twice, in two minutes.", flush=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        whole, resumed = Path(scratch, "whole"), Path(scratch, "resumed")
-        flags = [*letter_flags(Path(scratch)), "--steps", "20", *more, "--resume"]
-        finish([sys.executable, trainer, *flags, "--out", str(whole)])
-        check_learning(whole)
-        run_with_two_breaks([sys.executable, trainer, *flags, "--out", str(resumed)], resumed)
-        check_resume(resumed, whole)
+    scratch = Path(tempfile.mkdtemp(prefix="smoke-"))  # which stays if a check fails
+    whole, resumed = scratch / "whole", scratch / "resumed"
+    flags = [*letter_flags(scratch), "--steps", "20", *more, "--resume"]
+    finish([sys.executable, trainer, *flags, "--out", str(whole)])
+    check_learning(whole)
+    run_with_two_breaks([sys.executable, trainer, *flags, "--out", str(resumed)], resumed)
+    check_resume(resumed, whole)
+    shutil.rmtree(scratch)
 
 
 if __name__ == "__main__":

@@ -151,7 +151,7 @@ def test_muons_grad_norm_on_two_ranks_is_that_of_one(forked, letters, tmp_path):
 
 def test_the_reference_moves_its_share_of_the_way_to_the_policy(forked, tiny, device):
     fork = forked("ema-reference")
-    trainer, groups, cfg = prepared(fork, tiny, device, ref_ema=0.25)
+    trainer, groups, cfg = prepared(fork, tiny, device, ref_pull=0.25)
     start = weights_of(trainer.model)
     trainer.update(groups, cfg, lr=1e-2)
     for name, weight in weights_of(trainer.model).items():

@@ -219,3 +219,18 @@ def test_a_gpus_fused_norms_give_the_stock_gradient(kind, tmp_path):
         stock_logprobs(model, [5, 6, 7, 8]).sum().backward()
         gradients.append({name: weight.grad for name, weight in model.named_parameters()})
     assert relative_gap(*gradients) < 1e-5
+
+
+def test_a_gradient_is_the_same_every_time_on_several_threads(tiny):
+    cfg, threads, gradients = config(tiny), torch.get_num_threads(), set()
+    model = grpo.load_model(cfg, CPU)
+    episodes = [episode(range(3, 9), [10 + n, 5]) for n in range(300)]  # one parent, many children
+    torch.set_num_threads(4)
+    try:
+        for _ in range(8):
+            logp, _ = grpo.token_logprobs(model, episodes, cfg)
+            (gradient,) = torch.autograd.grad(logp.sum(), model.model.norm.weight)
+            gradients.add(gradient.numpy().tobytes())
+    finally:
+        torch.set_num_threads(threads)
+    assert len(gradients) == 1

@@ -221,11 +221,12 @@ def logprobs(
     tree = _joined(paths, model.device), [len(path) for path in paths], list(filter(None, branches))
     body = model.get_decoder()  # all but the head; `tree` reaches each `tree_attention`
     output = body(tokens[None], position_ids=positions[None], tree=tree, use_cache=False)
-    hidden = output.last_hidden_state[0, parents[targets]]  # a token is predicted at its parent
+    # A token is predicted at its parent. x[indices] would sum its gradient in no fixed order.
+    hidden = F.embedding(parents[targets], output.last_hidden_state[0])
     head = model.get_output_embeddings().weight  # (V, H)
     inputs = (hidden.float(), head.float()) if fp32_head else (hidden, head)
     values = ChunkedHead.apply(*inputs, tokens[targets], temperature, read, with_entropy)
-    return values[spread], hidden[spread]
+    return F.embedding(spread, values), F.embedding(spread, hidden)
 
 
 def _joined(arrays: list[np.ndarray], device: torch.device) -> Tensor:
