@@ -218,6 +218,19 @@ def test_a_record_may_be_a_call(record, more, flags):
     assert tests == call | dict.fromkeys(flags, True)
 
 
+def test_an_output_is_read_as_a_value_only_where_the_layout_says_so():
+    def outputs(tests):
+        return code_problem({"problem": ASK, "fn_name": "f", "tests": tests})["tests"]["outputs"]
+
+    assert outputs([{"input": "1", "output": "1", "testtype": "functional"}]) == [1]
+    assert outputs({"inputs": [[1], [2]], "outputs": ["1", "2"]}) == ["1", "2"]
+    assert outputs({"inputs": ["1", "3"], "outputs": ["1", "Fizz"]}) == ["1", "Fizz"]
+    assert outputs({"inputs": ["1", "2"], "outputs": [1, 2]}) == [1, 2]
+    for tests in ({"inputs": ["1", "2"], "outputs": ["1", "2"]}, [{"input": "1", "output": "1"}]):
+        with pytest.raises(UnusableRow, match="strings or the text of values"):
+            outputs(tests)
+
+
 STARTER = "class Solution:\n    def even(self, n):\n        "
 KEYWORDS = "def check(candidate):\n    assert candidate(n = 2)\n    assert not candidate(n = 3)\n"
 

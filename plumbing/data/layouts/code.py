@@ -2,6 +2,7 @@
 
 import json
 import re
+from operator import is_not
 
 from plumbing.data.layouts import Columns, Row, labels, one_spaced, present
 from plumbing.graders.code_asserts import check_passable
@@ -125,10 +126,13 @@ def _tests(row: Row, columns: Columns, statement: str) -> dict:
     if "fn_name" not in tests or "asserts" in tests or "literals" in tests:
         return tests
 
-    # Where a call's arguments are text, so is its value. In INTELLECT-3-RL it always is.
+    # INTELLECT-3-RL and LiveCodeBench write each value as text. Elsewhere "1" may be a string.
     is_text = all(isinstance(case["input"], str) for case in found)
-    if is_text or column == "info":
-        tests["outputs"] = [decoded(output) for output in tests["outputs"]]
+    values = [decoded(output) for output in tests["outputs"]]
+    if column == "info" or (is_text and ("testtype" in found[0] or about.get("func_name"))):
+        tests["outputs"] = values
+    elif is_text and all(map(is_not, values, tests["outputs"])):
+        raise UnusableRow("outputs may be strings or the text of values: give arguments as lists")
     # APPS may wrap each value in a list, and so may the sets that were made from it.
     like_apps = column in KNOWN["like_apps"] or "solutions" in row or "type" in found[0]
     are_wrapped = all(isinstance(output, list) and len(output) == 1 for output in tests["outputs"])
