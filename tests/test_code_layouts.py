@@ -124,6 +124,16 @@ def test_only_the_first_of_mbpps_asserts_is_shown():
     assert code_problem(json.loads(json.dumps(problem))) == problem
 
 
+def test_mbpps_example_is_shown_beside_hidden_tests_and_is_never_one_of_them():
+    hidden = {"hidden_tests": ["assert pair(2) == 2"]}
+    row = mbpp_row("assert pair(1) == pi") | hidden | {"test_imports": ["from math import pi"]}
+    problem = code_problem(row)
+    assert problem["problem"].endswith("from math import pi\nassert pair(1) == pi\n```")
+    assert problem["tests"]["asserts"][-1] == "assert pair(2) == 2"
+    rows = [row, mbpp_row() | hidden]
+    assert code.to_problem(rows[1], code.find_columns(rows))["problem"] == "Pair up."
+
+
 CHECK = """
 METADATA = {}
 def check(candidate):
@@ -160,6 +170,8 @@ ASSERT_LAYOUTS = {
     "HumanEval": {"test": CHECK, "entry_point": "even"},
     "KodCode": {"test": PYTEST},
     "MBPP+": {"test_list": ASSERTS[:1], "test": EVALPLUS},
+    "asserts and a script": {"test_list": ASSERTS[:1], "test": CHECK},
+    "one script twice": {"tests": CHECK, "test": CHECK, "entry_point": "even"},
 }
 
 
@@ -184,6 +196,9 @@ STDIN_LAYOUTS = {
     "verification": {"problem": ASK, "verification_info": {"test_cases": TYPED}},
     "its repr": {"problem": ASK, "verification_info": repr({"test_cases": TYPED})},
     "a count of more": {"problem": ASK, "official_tests": RECORDS, "generated_tests": 9},
+    "two usual names": {"problem": ASK, "tests": RECORDS[:1], "test_cases": RECORDS[1:]},
+    "a singular name": {"problem": ASK, "tests": RECORDS[:1], "private_test": RECORDS[1:]},
+    "examples in prose": {"problem": ASK, "example_tests": "3 4 -> 12", "tests": RECORDS},
     "a contest": {
         "description": ASK,
         "public_tests": {"input": ["3 4\n"], "output": ["12\n"]},
@@ -323,7 +338,7 @@ def test_a_problem_with_many_right_answers_is_dropped(statement, many):
         (intellect_row(fn_name="f", inputs=[["1"]], outputs=["("], literals=1), "neither JSON"),
         (intellect_row(fn_name="f", inputs=["{1: (2,)}"], outputs=["1"]), "more than JSON"),
         (mbpp_row(), "no tests"),
-        (mbpp_row(3), "assert nothing"),
+        (mbpp_row(3), "unreadable tests"),
         (mbpp_row("assert f(1"), "not valid Python"),
         (mbpp_row("import absent", "assert absent.g(f(1))"), "absent, which is not installed"),
         (mbpp_row("f(1)"), "assert nothing"),
@@ -347,7 +362,8 @@ def test_a_problem_with_many_right_answers_is_dropped(statement, many):
         ({"problem": "Add.", "tests": [RECORDS[0] | {"testtype": "functional"}]}, "is missing"),
         ({"problem": "Add.", "tests": [RECORDS[0], {"stdin": "1"}]}, "unreadable tests"),
         ({"problem": "Add.", "tests": [RECORDS[0], RECORDS[1] | {"fn_name": "f"}]}, "several"),
-        ({"problem": "Add.", "public_tests": CHECK, "hidden_tests": CHECK}, "would replace"),
+        ({"problem": "Add.", "tests": CHECK, "hidden_tests": KEYWORDS}, "would replace"),
+        ({"problem": "Add.", "tests": SUM, "hidden_tests": "see the judge"}, "unreadable tests"),
         ({"problem": "Add.", "public_tests": SUM, "private_test_cases": PICKLED}, "unreadable"),
         ({"prompt": CHAT, "reward_model": {"ground_truth": "23"}}, "unreadable tests"),
         (mbpp_row("import os", "f('a')", "assert os.path.exists('a')"), "the tests use os"),

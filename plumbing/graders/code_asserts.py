@@ -117,7 +117,8 @@ def _function_under_test(
     shown = [node.name for node in given_code(statement) if isinstance(node, Definition)]
     shown += re.findall(r"(?s)class Solution\b.*?\bdef (?!_)(\w+)", statement)
     takes_candidate = "candidate" in free or any("_candidate" in call for call in test_calls)
-    if takes_candidate:
+    has_own_asserts = any(isinstance(node, ast.Assert) for node in tree.body)  # they may name it
+    if takes_candidate and (shown or "candidate" in free or not has_own_asserts):
         return shown[-1] if shown else "candidate"
 
     given = bound(ast.parse("\n".join(helpers(statement, None))))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 from operator import is_not
 
 from plumbing.data.layouts import Columns, Row, labels, one_spaced, present
@@ -15,7 +16,8 @@ NEEDS = "problem and tests, or another layout of docs/grading.md"
 
 KNOWN = TABLES["columns"]  # in graders/code.toml
 IDS = ["task_id", "problem_id"]
-NOT_LABELS = [*KNOWN["questions"], *KNOWN["tests"], *KNOWN["more_tests"], *KNOWN["not_labels"]]
+MORE_TESTS = [prefix + name for prefix, name in product(KNOWN["prefixes"], KNOWN["more_tests"])]
+NOT_LABELS = [*KNOWN["questions"], *KNOWN["tests"], *MORE_TESTS, *KNOWN["not_labels"]]
 # The task finds its --task-args among a problem's keys, so no column may keep one of these names.
 OPTIONS = ["sandboxes", "memory_mb", "disk_mb", "timeout", "max_tests"]
 
@@ -27,14 +29,14 @@ def find_columns(rows: list[Row]) -> Columns:
     # A column of single words only numbers the problems.
     worded = [name for name in questions if any(" " in str(row.get(name)) for row in rows)]
     worded = [name for name in worded if not re.match(SAYS["only_setup"], _text(rows[0].get(name)))]
-    tests = present(rows, KNOWN["tests"])
+    tests = present(rows, dict.fromkeys(KNOWN["tests"] + MORE_TESTS))
     if "info" in tests and all(row.get("answer") for row in rows):
         tests.remove("info")  # INTELLECT-3-RL's maths has `question` and `info` too
     filled = [name for name in tests if any(row.get(name) for row in rows)]
     question = (worded or questions)[:1]
     return {
         "question": question + present(rows, KNOWN["sections"]) if question else [],
-        "tests": (filled or tests)[:1] + present(rows, KNOWN["more_tests"]),
+        "tests": (filled or tests)[:1] + [name for name in filled[1:] if name in MORE_TESTS],
     }
 
 
@@ -47,12 +49,12 @@ def to_problem(row: Row, columns: Columns) -> Problem:
     question += "".join(f"\n\n{text}" for text in sections if text not in question)
     statement = question + _starter_code(row)
 
-    if columns["tests"] == ["test_list"]:
-        tests, example = _mbpp_tests(row, statement)
-        statement += f"\n\nFor example:\n```python\n{example}\n```"
-    else:
-        tests = _tests(row, columns, statement)
+    tests = _tests(row, columns, statement)
     if "asserts" in tests:
+        # MBPP's text names neither the function nor its arguments, so its first test is shown.
+        if columns["tests"][0] == "test_list" and cases(row.get("test_list")):
+            example = "\n".join(tests["asserts"][: len(_mbpp_setup(row)) + 1])
+            statement += f"\n\nFor example:\n```python\n{example}\n```"
         check_passable(tests, statement)
     elif "fn_name" in tests and all(str(output) == "None" for output in tests["outputs"]):
         raise UnusableRow("the tests expect only None, so an empty function would pass")
@@ -95,16 +97,9 @@ def _starter_code(row: Row) -> str:
     return f"\n\nStart from this code:\n```python\n{starter}\n```" if starter else ""
 
 
-def _mbpp_tests(row: Row, statement: str) -> tuple[dict, str]:
-    """The tests, and the first to show: MBPP's text names neither function nor arguments."""
-    setup = decoded(row.get("test_imports")) or []
-    if row.get("test_setup_code"):
-        setup = [*setup, row["test_setup_code"]]
-    tests = checked_tests([*setup, *map(str, cases(row.get("test_list")))], statement=statement)
-    example = "\n".join(tests["asserts"][: len(setup) + 1])
-    if row.get("test"):  # MBPP+ has many more
-        tests = checked_tests(row["test"], tests["fn_name"], statement)
-    return tests, example
+def _mbpp_setup(row: Row) -> list[str]:
+    pieces = [*(decoded(row.get("test_imports")) or []), row.get("test_setup_code")]
+    return [piece for piece in pieces if piece]
 
 
 def _tests(row: Row, columns: Columns, statement: str) -> dict:
@@ -113,10 +108,12 @@ def _tests(row: Row, columns: Columns, statement: str) -> dict:
     inside = _inside(row, column)
     about = row | _inside(row, "metadata") | inside
     function = about.get("fn_name") or about.get("func_name") or about.get("entry_point") or ""
-    found = []
+    found = _mbpp_setup(row)
     for name in columns["tests"]:
-        if not isinstance(row.get(name), int):  # or it only counts them
-            found += cases(row.get(name))
+        more = [] if isinstance(row.get(name), int) else cases(row.get(name))  # it may count them
+        is_prose = name.startswith(tuple(KNOWN["examples"])) and more == [None]
+        if not is_prose and more != found:
+            found += more
     setup = inside.get("setup")
     prompt = _text(row.get("prompt"))
     if "prompt" not in columns["question"] and re.search(r"(?m)^(import|from|def|class) ", prompt):
