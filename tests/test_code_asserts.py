@@ -26,6 +26,11 @@ def asserts(*tests):
     "test, right, wrong",
     [
         ("assert f(2) is True", "True", "1"),
+        ("for n, want in [(1, True), (0, False)]: assert f(n) is want", "x > 0", "x"),
+        ("for n in (0, 1): assert f(n) is (n > 0)", "x > 0", "x"),
+        ("want = True\nassert f(1) is want", "x > 0", "x"),
+        ("assert type(f(3)) is type(3)", "x", "x / 1"),
+        ("ref = lambda n: n**2\nassert f(3) == ref(3)", "x * x", "x"),
         ("assert f(2) == [1]", "[1]", "(1,)"),
         ("assert list(f(2)) == [1] and f(2) != [1]", "iter([1])", "[1]"),
         ("assert f('a')", "re.match('a', x)", "re.match('b', x)"),

@@ -84,18 +84,27 @@ def check_passable(tests: dict, statement: str) -> None:
         raise UnusableRow("the tests call something that the problem does not name")
 
     functions = {node.name for node in nodes(tree, ast.FunctionDef)} - asked
+    shared = set()  # the names that may hold what the program was given, or has returned
+    for node in nodes(tree, ast.Call | ast.Assign):
+        match node:
+            case ast.Assign([ast.Name() as target], ast.Lambda() as function):  # as good as a def
+                functions.add(target.id)
+                stays_here.update([target, function])
+            case _ if _used(node):
+                shared |= _used(node) | bound(node)
     code = [name for name in nodes(tree, ast.Name) if name.id in functions]
     if {*code, *nodes(tree, ast.Lambda | ast.GeneratorExp)} - stays_here:
         raise UnusableRow("the tests pass a function")
-    unshared = [_needs_one_process(node, classes | owners) for node in ast.walk(tree)]
+    shared -= (KNOWN | functions) - asked
+    unshared = [_needs_one_process(node, classes | owners, shared) for node in ast.walk(tree)]
     if any(unshared) or re.search(TABLES["asserts"]["one_process"], source):
         raise UnusableRow("the tests need more than copies of the program's values")
 
 
-def _needs_one_process(node: ast.AST, objects: set[str]) -> bool:
+def _needs_one_process(node: ast.AST, objects: set[str], shared: set[str]) -> bool:
     match node:
-        case ast.Compare(_, [ast.Is()], [other]):  # but `is None` and `type(x) is int` are fine
-            return not isinstance(other, ast.Constant) and ast.unparse(other) not in KNOWN
+        case ast.Compare(_, [ast.Is()], [other]):  # `f(a) is a`, but not `f(a) is (a > 0)`
+            return re.split(r"[.(\[]", ast.unparse(other))[0] in shared
         case ast.Compare(_, _, [operand]) | ast.BinOp(operand):  # an operator of the program's
             return ast.unparse(operand).partition("(")[0] in objects
     # The tests' own objects would reach the program without their methods.
