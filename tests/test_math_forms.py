@@ -361,3 +361,28 @@ def test_a_float_stands_for_its_exact_number_and_not_for_a_neighbour():
         assert score(top / bottom, box(f"{top / bottom:.{rng.randrange(2, 12)}f}")) == 0
         assert score(math.sqrt(bottom), box(rf"\sqrt{{{bottom}}}")) == 1
         assert score(math.sqrt(bottom), box(rf"\sqrt{{{bottom + 1}}}")) == 0
+
+
+@pytest.mark.parametrize("answer", ["x != 3", "x!=3", "f(2)!=3", "x_1!=3", "x =/= 3", "x /= 3"])
+def test_not_equal_names_no_value(answer):
+    assert score("3", box(answer)) == 0
+
+
+def test_not_equal_is_told_from_a_factorial():
+    assert score(r"x \neq 3", box("x != 3")) == 1
+    assert score("120", box("5!=120")) == score("120", box("n! = 120")) == 1
+
+
+@pytest.mark.parametrize(
+    "question, base",
+    [
+        ("Find it.", 10),
+        ("Write 8 in base 8.", 8),
+        ("Write 8 in base-eight.", 8),
+        ("Write 2 in binary.", 2),
+        ("Convert 1010 in base 2 to base $10$.", 10),
+    ],
+)
+def test_an_answer_may_add_only_the_base_that_is_asked_for(question, base):
+    for given in (2, 8, 10):
+        assert score("10", box(f"10_{{{given}}}"), question) == (given == base)

@@ -50,6 +50,8 @@ def _same_quantity(gold: str, answer: str, question: str) -> bool:
     gold, answer = _without_name(gold, answer), _without_name(answer, gold)
     gold, gold_unit = units.split_unit(gold)
     answer, answer_unit = units.split_unit(answer)
+    if answer_unit.measure.startswith("base ") and gold_unit == units.Unit():
+        gold_unit = units.base_asked_for(question)  # 10_2 is not 10
     if not gold or not units.agree(gold_unit, answer_unit):
         return False
 

@@ -43,6 +43,12 @@ def split_unit(text: str) -> tuple[str, Unit]:
     return value, _unit(words, power)
 
 
+def base_asked_for(question: str) -> Unit:
+    """The last one that it names, as in "to base 8" or "in binary", or else ten."""
+    name = ["10", *re.findall(TABLE["asks_for_base"], question.lower())][-1]
+    return Unit(f"base {TABLE['bases'].get(name, name)}")
+
+
 def agree(one: Unit, other: Unit) -> bool:
     """A unit may be left out, but two that are given must name the same thing."""
     if one == Unit() or other == Unit():
