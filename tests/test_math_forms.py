@@ -370,7 +370,7 @@ def test_not_equal_names_no_value(answer):
 
 def test_not_equal_is_told_from_a_factorial():
     assert score(r"x \neq 3", box("x != 3")) == 1
-    assert score("120", box("5!=120")) == score("120", box("n! = 120")) == 1
+    assert score("5!=120", box("120")) == score("120", box("n! = 120")) == 1
 
 
 @pytest.mark.parametrize(
