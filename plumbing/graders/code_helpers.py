@@ -39,7 +39,10 @@ def given_code(statement: str) -> list[ast.stmt]:
     body = []
     for block in blocks:
         body += _parsed(textwrap.dedent(block))
-    return [node for node in body if _defines(node) and not _is_example(node)]
+    # `answer = fib(90)` or `list = [1, 2]` shows a use. Running it could only do harm.
+    assignments = [node for node in body if isinstance(node, ast.Assign | ast.AnnAssign)]
+    uses = [node for node in assignments if nodes(node, ast.Call) or bound(node) & {*dir(builtins)}]
+    return [node for node in body if _defines(node) and node not in uses]
 
 
 def _parsed(code: str) -> list[ast.stmt]:
@@ -57,13 +60,6 @@ def _defines(node: ast.stmt) -> bool:
         return True
     is_assignment = isinstance(node, ast.Assign | ast.AnnAssign)
     return is_assignment and not re.search(r"\b(input|stdin|open)\b", ast.unparse(node))
-
-
-def _is_example(node: ast.stmt) -> bool:
-    """`answer = fib(90)` or `list = [1, 2]` shows a use. Running it could only do harm."""
-    if not isinstance(node, ast.Assign | ast.AnnAssign):
-        return False
-    return bool(nodes(node, ast.Call) or bound(node) & vars(builtins).keys())
 
 
 def _is_placeholder(node: Definition) -> bool:

@@ -3,7 +3,6 @@
 import json
 import re
 from itertools import product
-from operator import is_not
 
 from plumbing.data.layouts import Columns, Row, labels, one_spaced, present
 from plumbing.graders.code_asserts import check_passable
@@ -15,11 +14,8 @@ from plumbing.training.protocols import Problem
 NEEDS = "problem and tests, or another layout of docs/grading.md"
 
 KNOWN = TABLES["columns"]  # in graders/code.toml
-IDS = ["task_id", "problem_id"]
 MORE_TESTS = [prefix + name for prefix, name in product(KNOWN["prefixes"], KNOWN["more_tests"])]
 NOT_LABELS = [*KNOWN["questions"], *KNOWN["tests"], *MORE_TESTS, *KNOWN["not_labels"]]
-# The task finds its --task-args among a problem's keys, so no column may keep one of these names.
-OPTIONS = ["sandboxes", "memory_mb", "disk_mb", "timeout", "max_tests"]
 
 LONGEST_QUESTION = 2_000_000  # a longer one would take seconds and gigabytes to search
 
@@ -128,7 +124,7 @@ def _tests(row: Row, columns: Columns, statement: str) -> dict:
     values = [decoded(output) for output in tests["outputs"]]
     if column == "info" or (is_text and ("testtype" in found[0] or about.get("func_name"))):
         tests["outputs"] = values
-    elif is_text and all(map(is_not, values, tests["outputs"])):
+    elif is_text and all(value != output for value, output in zip(values, tests["outputs"])):
         raise UnusableRow("outputs may be strings or the text of values: give arguments as lists")
     # APPS may wrap each value in a list, and so may the sets that were made from it.
     like_apps = column in KNOWN["like_apps"] or "solutions" in row or "type" in found[0]
@@ -141,9 +137,9 @@ def _tests(row: Row, columns: Columns, statement: str) -> dict:
 def _labels(row: Row) -> Row:
     found = {}
     for name, value in labels(row, NOT_LABELS).items():
-        if name in OPTIONS:
+        if name in KNOWN["options"]:
             found[f"dataset_{name}"] = value
-        elif name in IDS and "id" not in row:
+        elif name in KNOWN["ids"] and "id" not in row:
             found["id"] = value
         elif "solution" not in name:
             found[name] = value

@@ -20,8 +20,6 @@ from plumbing.graders.maths.spelling import (
 )
 from plumbing.graders.maths.values import equal
 
-# Any other two letters are a product, so that ab is ba.
-SHORT_WORDS = "no on up go hi ok he we me us it is in if of to so do be ox".split()
 WORDS = r"\\text\{[^{}]*\}|[A-Za-z ]{3,}"
 SCIENTIFIC = r"(?<![\w.^])(\d+)[eE]([-+]\d)(?![\w.])"  # 3e-8, which might also be 3e minus 8
 
@@ -70,9 +68,8 @@ def _same_quantity(gold: str, answer: str, question: str) -> bool:
         return equal(parse(gold), parse(answer) / 100)
     if _same_value(gold, answer):
         return True
-    if gold_unit.measure == "%" and answer_unit == units.Unit():
-        return equal(parse(gold) / 100, parse(answer))
-    return False
+    may_be_a_share = gold_unit.measure == "%" and answer_unit == units.Unit()
+    return may_be_a_share and equal(parse(gold) / 100, parse(answer))
 
 
 def _same_terms(gold: str, answer: str) -> bool:
@@ -113,13 +110,12 @@ def _same_value(gold: str, answer: str) -> bool:
         return True
     # 0.3333333333333333 stands for 1/3, but not for another long decimal.
     rounded = parse(gold, floats=True)
-    if rounded != parse(gold) and not re.search(r"\d{12}", answer):
-        return equal(rounded, parse(answer))
-    return False
+    may_be_exact = rounded != parse(gold) and not re.search(r"\d{12}", answer)
+    return may_be_exact and equal(rounded, parse(answer))
 
 
 def _is_words(text: str) -> bool:
-    return text.lower() in SHORT_WORDS or bool(re.fullmatch(WORDS, text))
+    return text.lower() in RULES["short_words"].split() or bool(re.fullmatch(WORDS, text))
 
 
 def _same_words(gold: str, answer: str) -> bool:

@@ -24,9 +24,7 @@ def may_be_time(text: str, unit: units.Unit, question: str) -> bool:
         return True
     if not re.search(LOOKS_LIKE_TIME, without_spaces(text)):
         return False
-    if re.search(ASKS_FOR_TIME, question):
-        return True
-    return not re.search(ASKS_FOR_RATIO, question)
+    return bool(re.search(ASKS_FOR_TIME, question)) or not re.search(ASKS_FOR_RATIO, question)
 
 
 def same_time(gold: str, gold_unit: units.Unit, answer: str, answer_unit: units.Unit) -> bool:

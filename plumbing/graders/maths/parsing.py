@@ -38,7 +38,8 @@ def parse(text: str, floats: bool = False) -> Any:
     if len(parts) < 2 or not all(isinstance(part, Rel | And) for part in parts):
         return value
 
-    names = [str(part.lhs) for part in parts if _is_assignment(part)]
+    equations = [part for part in parts if isinstance(part, Eq)]
+    names = [str(part.lhs) for part in equations if part.lhs.is_Symbol and part.rhs.is_number]
     is_system = len(names) == len(parts) and len(set(names)) > 1
     if not is_system and not re.search(INEQUALITY, text):
         return value  # x = 1 and x = 2 are the roots x = 1 or x = 2
@@ -60,10 +61,6 @@ def _is_float(decimal: str) -> bool:
     """Python prints up to 17 significant digits, and a spreadsheet 15, less any final zeros."""
     _, digits, exponent = Decimal(decimal).normalize().as_tuple()
     return 12 <= len(digits) <= 17 and int(exponent) <= -8
-
-
-def _is_assignment(part: Any) -> bool:
-    return isinstance(part, Eq) and part.lhs.is_Symbol and part.rhs.is_number
 
 
 def _parse_latex(text: str, floats: bool) -> Any:

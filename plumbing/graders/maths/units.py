@@ -90,21 +90,19 @@ def _is_unit(form: str, value: str, name: str, words: list[str]) -> bool:
         return form != BARE and name in MEASURES
     if form == IN_TEXT or name == "m/s":
         return True
-    if not re.match("[a-z][-/]", name) and not _starts_a_unit(words[0]):  # 2 x cm
+    measures = [word for word in words if len(word) > 1 and _measure(word)]
+    starts_a_unit = _is_word(words[0]) or words[0] in TABLE["powers"] or words[0] in measures
+    if not re.match("[a-z][-/]", name) and not starts_a_unit:  # 2 x cm
         return False
     if re.search(" [a-z]$", name):  # 2 sec x
         return False
     if form == BARE and re.match(TABLE["not_a_bare_unit"], name):
         return False
-    if any(len(word) > 1 and _measure(word) for word in words):
+    if measures:
         return True
     if form == IN_BRACKETS or value == "1":
         return any(map(_is_word, words))
     return any(map(_is_plural, words))
-
-
-def _starts_a_unit(word: str) -> bool:
-    return _is_word(word) or word in TABLE["powers"] or (len(word) > 1 and bool(_measure(word)))
 
 
 def _is_word(word: str) -> bool:
@@ -114,9 +112,7 @@ def _is_word(word: str) -> bool:
 
 
 def _is_plural(word: str) -> bool:
-    if word in TABLE["irregular_plurals"].split():
-        return True
-    return len(word) > 3 and word.endswith("s")
+    return word in TABLE["irregular_plurals"].split() or (len(word) > 3 and word.endswith("s"))
 
 
 def _measure(word: str) -> str:
