@@ -104,7 +104,7 @@ def _tests(row: Row, columns: Columns, statement: str) -> dict:
     inside = _inside(row, column)
     about = row | _inside(row, "metadata") | inside
     function = about.get("fn_name") or about.get("func_name") or about.get("entry_point") or ""
-    found = _mbpp_setup(row)
+    found: list = _mbpp_setup(row)
     for name in columns["tests"]:
         more = [] if isinstance(row.get(name), int) else cases(row.get(name))  # it may count them
         is_prose = name.startswith(tuple(KNOWN["examples"])) and more == [None]
