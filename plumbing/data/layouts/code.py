@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 
 from plumbing.data.layouts import Columns, Row, labels, one_spaced, present
 from plumbing.graders.code_asserts import check_passable
@@ -13,10 +14,8 @@ from plumbing.training.protocols import Problem
 NEEDS = "problem and tests, or another layout of docs/grading.md"
 
 KNOWN = TABLES["columns"]  # in graders/code.toml
-IDS = ["task_id", "problem_id"]
-NOT_LABELS = [*KNOWN["questions"], *KNOWN["tests"], *KNOWN["more_tests"], *KNOWN["not_labels"]]
-# The task finds its --task-args among a problem's keys, so no column may keep one of these names.
-OPTIONS = ["sandboxes", "memory_mb", "disk_mb", "timeout", "max_tests"]
+MORE_TESTS = [prefix + name for prefix, name in product(KNOWN["prefixes"], KNOWN["more_tests"])]
+NOT_LABELS = [*KNOWN["questions"], *KNOWN["tests"], *MORE_TESTS, *KNOWN["not_labels"]]
 
 LONGEST_QUESTION = 2_000_000  # a longer one would take seconds and gigabytes to search
 
@@ -26,14 +25,14 @@ def find_columns(rows: list[Row]) -> Columns:
     # A column of single words only numbers the problems.
     worded = [name for name in questions if any(" " in str(row.get(name)) for row in rows)]
     worded = [name for name in worded if not re.match(SAYS["only_setup"], _text(rows[0].get(name)))]
-    tests = present(rows, KNOWN["tests"])
+    tests = present(rows, dict.fromkeys(KNOWN["tests"] + MORE_TESTS))
     if "info" in tests and all(row.get("answer") for row in rows):
         tests.remove("info")  # INTELLECT-3-RL's maths has `question` and `info` too
     filled = [name for name in tests if any(row.get(name) for row in rows)]
     question = (worded or questions)[:1]
     return {
         "question": question + present(rows, KNOWN["sections"]) if question else [],
-        "tests": (filled or tests)[:1] + present(rows, KNOWN["more_tests"]),
+        "tests": (filled or tests)[:1] + [name for name in filled[1:] if name in MORE_TESTS],
     }
 
 
@@ -46,12 +45,12 @@ def to_problem(row: Row, columns: Columns) -> Problem:
     question += "".join(f"\n\n{text}" for text in sections if text not in question)
     statement = question + _starter_code(row)
 
-    if columns["tests"] == ["test_list"]:
-        tests, example = _mbpp_tests(row, statement)
-        statement += f"\n\nFor example:\n```python\n{example}\n```"
-    else:
-        tests = _tests(row, columns, statement)
+    tests = _tests(row, columns, statement)
     if "asserts" in tests:
+        # MBPP's text names neither the function nor its arguments, so its first test is shown.
+        if columns["tests"][0] == "test_list" and cases(row.get("test_list")):
+            example = "\n".join(tests["asserts"][: len(_mbpp_setup(row)) + 1])
+            statement += f"\n\nFor example:\n```python\n{example}\n```"
         check_passable(tests, statement)
     elif "fn_name" in tests and all(str(output) == "None" for output in tests["outputs"]):
         raise UnusableRow("the tests expect only None, so an empty function would pass")
@@ -94,16 +93,9 @@ def _starter_code(row: Row) -> str:
     return f"\n\nStart from this code:\n```python\n{starter}\n```" if starter else ""
 
 
-def _mbpp_tests(row: Row, statement: str) -> tuple[dict, str]:
-    """The tests, and the first to show: MBPP's text names neither function nor arguments."""
-    setup = decoded(row.get("test_imports")) or []
-    if row.get("test_setup_code"):
-        setup = [*setup, row["test_setup_code"]]
-    tests = checked_tests([*setup, *map(str, cases(row.get("test_list")))], statement=statement)
-    example = "\n".join(tests["asserts"][: len(setup) + 1])
-    if row.get("test"):  # MBPP+ has many more
-        tests = checked_tests(row["test"], tests["fn_name"], statement)
-    return tests, example
+def _mbpp_setup(row: Row) -> list[str]:
+    pieces = [*(decoded(row.get("test_imports")) or []), row.get("test_setup_code")]
+    return [piece for piece in pieces if piece]
 
 
 def _tests(row: Row, columns: Columns, statement: str) -> dict:
@@ -112,10 +104,12 @@ def _tests(row: Row, columns: Columns, statement: str) -> dict:
     inside = _inside(row, column)
     about = row | _inside(row, "metadata") | inside
     function = about.get("fn_name") or about.get("func_name") or about.get("entry_point") or ""
-    found = []
+    found: list = _mbpp_setup(row)
     for name in columns["tests"]:
-        if not isinstance(row.get(name), int):  # or it only counts them
-            found += cases(row.get(name))
+        more = [] if isinstance(row.get(name), int) else cases(row.get(name))  # it may count them
+        is_prose = name.startswith(tuple(KNOWN["examples"])) and more == [None]
+        if not is_prose and more != found:
+            found += more
     setup = inside.get("setup")
     prompt = _text(row.get("prompt"))
     if "prompt" not in columns["question"] and re.search(r"(?m)^(import|from|def|class) ", prompt):
@@ -125,10 +119,13 @@ def _tests(row: Row, columns: Columns, statement: str) -> dict:
     if "fn_name" not in tests or "asserts" in tests or "literals" in tests:
         return tests
 
-    # Where a call's arguments are text, so is its value. In INTELLECT-3-RL it always is.
+    # INTELLECT-3-RL and LiveCodeBench write each value as text. Elsewhere "1" may be a string.
     is_text = all(isinstance(case["input"], str) for case in found)
-    if is_text or column == "info":
-        tests["outputs"] = [decoded(output) for output in tests["outputs"]]
+    values = [decoded(output) for output in tests["outputs"]]
+    if column == "info" or (is_text and ("testtype" in found[0] or about.get("func_name"))):
+        tests["outputs"] = values
+    elif is_text and all(value != output for value, output in zip(values, tests["outputs"])):
+        raise UnusableRow("outputs may be strings or the text of values: give arguments as lists")
     # APPS may wrap each value in a list, and so may the sets that were made from it.
     like_apps = column in KNOWN["like_apps"] or "solutions" in row or "type" in found[0]
     are_wrapped = all(isinstance(output, list) and len(output) == 1 for output in tests["outputs"])
@@ -140,9 +137,9 @@ def _tests(row: Row, columns: Columns, statement: str) -> dict:
 def _labels(row: Row) -> Row:
     found = {}
     for name, value in labels(row, NOT_LABELS).items():
-        if name in OPTIONS:
+        if name in KNOWN["options"]:
             found[f"dataset_{name}"] = value
-        elif name in IDS and "id" not in row:
+        elif name in KNOWN["ids"] and "id" not in row:
             found["id"] = value
         elif "solution" not in name:
             found[name] = value
