@@ -74,7 +74,7 @@ class Config:
     task_args: tuple[str, ...] = ()  # key=value pairs, which the task finds in each problem
     decontaminate: tuple[str, ...] = ()  # drop problems that resemble those of these sets
     curriculum: str = ""  # draw easy problems first, by pass rates: eval.py's JSONL, or "measure"
-    seed: NonNegativeInt = 0  # of the order of problems, the sampling and LoRA's first weights
+    seed: NonNegativeInt = 0  # decides the problems' order, the sampling and LoRA's start
 
     # -- Sample --
     steps: PositiveInt = 300  # rounds of sampling and training
