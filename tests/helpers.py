@@ -213,6 +213,8 @@ def weightless_run(cfg, script=grpo.__file__):
     def write(trainer, fields, export, draft):
         shutil.copytree(models.model_folder(export.base), draft, dirs_exist_ok=True)
         (draft / "resume").mkdir()
+        for name in ("model_states.pt", "optim_states.pt"):
+            torch.save({}, draft / "resume" / name)
         (draft / "step.safetensors").write_text(str(run.folder.step))
 
     def save(step):

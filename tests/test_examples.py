@@ -179,7 +179,11 @@ ASKS, SAYS = {"role": "user", "content": "1"}, {"role": "assistant", "content": 
         ({"messages": [ASKS, SAYS, ASKS]}, [], "needs `messages`"),
         ({"messages": [ASKS, SAYS, SAYS]}, [], "one reply"),
         ({"messages": [ASKS, SAYS | {"role": "Assistant"}, ASKS, SAYS]}, [], "'Assistant'"),
-        ({"messages": [ASKS, SAYS | {"tool_calls": [{"name": "f"}]}]}, [], "only text"),
+        (
+            {"messages": [ASKS, SAYS | {"tool_calls": [{"name": "f"}]}]},
+            [],
+            "written in its content",
+        ),
         ({"messages": [ASKS, SAYS]}, ["--dry-run"], "has no --dry-run"),
     ],
 )

@@ -35,7 +35,7 @@ def reward(problem, replies):
 class Chat:
     longest_token = 1
 
-    def encode(self, messages):
+    def encode(self, messages, first=True):
         assert len(str(messages)) < 100_000, "a real tokenizer would take gigabytes"
         return list(json.dumps(messages).encode())
 
@@ -301,7 +301,7 @@ def test_eval_by_is_checked_at_the_start(data_of, column, holdout, message):
 
 
 def test_tools_and_tool_calls_count_towards_a_prompts_length(data_of):
-    more = "'Go.', 'tools': [problem['question']]}, {'role': 'assistant', 'tool_calls': []}, "
+    more = "'Go.', 'tools': [problem['question']]}, {'role': 'assistant', 'tool_calls': [{}]}, "
     more += "{'role': 'tool', 'content': '1'"
     data = data_of([*sums(2), {"question": "x" * 500}], more, max_prompt_tokens=300)
     assert asked(data.train) == asked(sums(2))

@@ -58,7 +58,7 @@ def test_too_little_disk_for_the_install_is_refused_and_for_the_recipe_is_said(
     usage = shutil.disk_usage(".")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=90 * 2**30))
     machine.check(gpu=True)
-    assert "needs 105" in capsys.readouterr().out
+    assert "needs 111" in capsys.readouterr().out
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=2**30))
     with pytest.raises(SystemExit, match="needs 9 GiB"):
         machine.check(gpu=False)
