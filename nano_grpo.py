@@ -445,8 +445,9 @@ def token_logprobs(
     # The prefix tree gives `padded_logprobs`' numbers faster: it has no padding, and computes a
     # shared prompt once. A run checks that they agree. If you edit that, pass --no-prefix-tree.
     if tree.is_used(model, cfg.prefix_tree):
-        how = read_logits, cfg.temperature, with_entropy, cfg.fp32_head
-        values, hidden = tree.logprobs(model, episodes, *how)
+        values, hidden = tree.logprobs(
+            model, episodes, read_logits, cfg.temperature, with_entropy, cfg.fp32_head
+        )
     else:
         values, hidden = padded_logprobs(model, episodes, mask, cfg)
     zeros = torch.zeros(*mask.shape, 2, device=model.device)
@@ -728,7 +729,7 @@ def next_groups(
     step: int, state: "TrainState", sampler: Sampler, data: Problems, cfg: Config
 ) -> list[Group]:
     """A step's P groups. With `--tied resample`, as many more as there are ties among them."""
-    P, groups, found = cfg.prompts_per_step, list[Group](), 0
+    P, groups, found = cfg.prompts_per_step, list[Group](), 0  # `found` omits the replaced ties
     while found < P and len(groups) < MOST_DRAWS * P:
         if not state.queue.groups:
             state.queue.fill(step, sampler, data, cfg)

@@ -5,8 +5,6 @@ The inputs are those of write_dca1c2f.py. Each run stops at step 2, most of them
 
 import shutil
 import sys
-import tarfile
-import tempfile
 from pathlib import Path
 
 import write_dca1c2f as earlier
@@ -31,19 +29,6 @@ def tidy(home):
         shutil.rmtree(home / "runs" / name / "source/plumbing")
 
 
-def main(archive):
-    earlier.RUNS = RUNS
-    with tempfile.TemporaryDirectory() as scratch:
-        home = Path(scratch).resolve()
-        sys.path[:0] = [str(Path.cwd()), str(Path.cwd() / "tests"), str(home)]
-        earlier.write_inputs(home)
-        for name in RUNS:
-            earlier.write_run(name, home)
-        tidy(home)
-        with tarfile.open(archive, "w:xz") as tar:
-            for path in sorted(home.iterdir()):
-                tar.add(path, path.name)
-
-
 if __name__ == "__main__":
-    main(sys.argv[1])
+    earlier.RUNS = RUNS
+    earlier.main(sys.argv[1], tidy)

@@ -121,7 +121,7 @@ def tidy(home):
             path.write_text(path.read_text().replace(f"{home}/", ""))
 
 
-def main(archive):
+def main(archive, tidy=tidy):
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch).resolve()
         sys.path[:0] = [str(Path.cwd()), str(Path.cwd() / "tests"), str(home)]
