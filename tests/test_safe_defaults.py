@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from helpers import config, read_lines, started, task_for, task_of, weightless_run
-from launch import ROOT, Job, launch, train
+from launch import ROOT, Job, launch, train, two_ranks
 
 import nano_grpo as grpo
 from checks.tiny import LETTER_TASK, TEMPLATE
@@ -299,3 +299,11 @@ def test_a_log_that_fails_stops_the_run_after_that_step_is_saved(letters, tmp_pa
     flags = [*letters, *SMALL, "--steps", 5, "--out", tmp_path]
     job = launch("nano_grpo", *flags, before=break_the_second_row)
     assert job.status == 1 and "Traceback" in job.output and list(checkpoints(tmp_path)) == [2]
+
+
+def test_ranks_that_read_different_problems_are_refused(letters, tmp_path):
+    rows = "import os\ndef problems(): return [{'topic': os.urandom(4).hex()} for _ in range(14)]"
+    (tmp_path / "rows.py").write_text(rows)
+    flags = ["--data", tmp_path / "rows.py", "--out", tmp_path / "run"]
+    jobs = two_ranks("nano_grpo", *letters, *SMALL, *flags)
+    assert [job.status for job in jobs] == [2, 2] and "different problems" in jobs[0].output
