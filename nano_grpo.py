@@ -123,6 +123,7 @@ class Config:
     micro_batch_tokens: PositiveInt = 8192  # in a backward pass; changes memory, not the update
     gradient_checkpointing: bool = True  # recompute activations: much less memory, a third slower
     gpu_gib: PositiveFloat | None = None  # the GPU memory to plan for; by default the card's
+    sleep: Literal["auto", "always", "never"] = "auto"  # vLLM frees its memory; auto: if it must
 
     # -- Evaluation and the run's folder --
     out: str = ""  # the run's folder; by default runs/<recipe>
@@ -197,11 +198,8 @@ def vllm_settings(cfg: Config, device: torch.device) -> dict[str, Any]:
 
 
 class Sampler:
-    """Plays episodes of a task with vLLM.
-
-    Each episode is a coroutine. While one awaits its reply or its grade the others go on, so vLLM
-    decodes them all as one batch, and nothing waits for the slowest reply.
-    """
+    """Plays episodes of a task with vLLM. Each is a coroutine: while one awaits its reply or its
+    grade the others go on, so vLLM decodes them as one batch, and none waits for the slowest."""
 
     def __init__(self, task: Task, chat: Chat, engine_settings: dict[str, Any]) -> None:
         self.task, self.chat = task, chat
@@ -212,17 +210,15 @@ class Sampler:
         self,
         problems: Sequence[Problem],
         cfg: Config,
-        label: str,  # such as "step 3"; the replies' seeds are made from it
+        label: str | list[str],  # such as "step 3", or one for each problem; it decides the seeds
         top_p: float = 1.0,  # 1 in training: the loss assumes that any token could have been chosen
         evaluating: bool = False,
     ) -> list[Group]:
         """Play and grade a group of G episodes for each problem."""
         mine = ranks.share(range(len(problems)))  # with one rank, all of them
         groups = self.engine.run([self.start_group(problems[p], cfg, evaluating) for p in mine])
-        plays = [
-            self.play_group(group, cfg, f"{label} {p}", top_p) for p, group in zip(mine, groups)
-        ]
-        self.engine.run(plays)
+        labels = [f"{label} {p}" if isinstance(label, str) else label[p] for p in mine]
+        self.engine.run([self.play_group(g, cfg, name, top_p) for g, name in zip(groups, labels)])
         return ranks.merge(groups)
 
     async def start_group(self, problem: Problem, cfg: Config, evaluating: bool) -> Group:
@@ -307,9 +303,8 @@ class Sampler:
 #
 #     A = (r - mean(r)) / std(r)        [1, 0, 0, 0] -> [1.73, -0.58, -0.58, -0.58]
 #
-# Strictly, a baseline must not depend on the episode that it judges, and this mean includes that
-# episode's reward. It does no harm: r - mean(r) is just (G - 1) / G times what we would get from
-# the mean of the other episodes alone.
+# Strictly, a baseline must not depend on the episode that it judges, as this mean does. It does no
+# harm: r - mean(r) is just (G - 1) / G times what the mean of the others alone would give.
 
 
 def group_advantages(rewards: Tensor, kept: Tensor, scale: bool) -> Tensor:
@@ -674,8 +669,9 @@ def learning_rate(step: int, cfg: Config) -> float:
 
 
 # ---- 8. Sync: new weights to the sampler ---------------------------------------------------------
-# The sampler and the trainer take turns on one GPU. While we train, vLLM sleeps, giving up its
-# weights and its cache. It wakes with empty tensors, and we fill them from the policy's.
+# The sampler and the trainer take turns on one GPU. While we train, vLLM sleeps: it only pauses if
+# both fit, and otherwise gives up its weights and its cache. Either way it will not sample again
+# until we have filled its tensors from the policy's.
 
 
 def sync(model: Any, sampler: Sampler) -> None:
@@ -787,6 +783,7 @@ def run(cfg: Config) -> None:
     state = TrainState(Queue())
     sampler.engine.sleep()
     folder = start.restore(trainer, state)  # from the newest checkpoint, if there is one
+    sampler.engine.follow(trainer.engine, partial(memory.can_stay_awake, cfg, trainer.engine))
     sync(trainer.model, sampler)
 
     # If the run stops in here, `folder` saves the last finished step, unless its weights are gone.
@@ -812,10 +809,12 @@ def evaluate(
     if not scores:
         tries = sampler.task.eval_samples(cfg.eval_samples, cfg.group_size)
         exam = replace(cfg, group_size=tries, temperature=cfg.eval_temperature)
+        sets = data.eval_sets  # in one batch, so that we wait for a longest reply only once
+        asked = {f"{name} {p}": each for name in sets for p, each in enumerate(sets[name])}
         with timed("eval"):
-            for name, problems in data.eval_sets.items():
-                groups = sampler.sample(problems, exam, label=name, evaluating=True)
-                scores |= eval_metrics(name, groups, cfg.eval_by)
+            groups = iter(sampler.sample([*asked.values()], exam, [*asked], evaluating=True))
+        for name, problems in sets.items():
+            scores |= eval_metrics(name, [next(groups) for _ in problems], cfg.eval_by)
         report.log_scores(folder.step, scores)
     return scores
 

@@ -19,7 +19,7 @@ import numpy as np
 import nano_grpo as grpo
 from checks import rehearse
 from plumbing.preflight import memory
-from plumbing.training import exits, process
+from plumbing.training import exits, process, writer
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,21 @@ class Card:
 
 H100, H200 = Card(650e12, 2.7e12), Card(650e12, 3.8e12)
 SPEED = {"product": 1.0, "float32 product": 0.5, "attention": 0.4, "other": 1.0}  # of its flops
-# Assumed seconds, and the disk's bytes a second.
+# Assumed seconds.
 SHORTEST_KERNEL = 2.5e-6
 LAUNCH = 10e-6  # Python's time to start one of the trainer's kernels
 PASS = 1.1e-3  # what a decoding pass takes besides its bytes and its arithmetic
-SYNC = 1.0  # a sleep, a wake and a reload
-START = 180.0  # loading the model twice, and vLLM's compilation
-DISK = 1e9
+RELOAD = 0.3  # the sync itself. Its Python takes 0.24 s on a CPU
+SLEEP = 0.7  # a sleep and a wake, unless vLLM stays awake. One report has 1.9 (vllm#48337)
+VLLM_START = 60.0  # to load, compile and capture graphs. vllm#11005 has 39 s after the load
+# Measured seconds: on two CPU cores, and with a 3B model on an H100.
+IMPORTS = 12.0
+ROW = 10e-6  # to read, check and store a problem
+LOAD = 7.0  # each model of the trainer's
+# Bytes a second.
+DOWNLOAD = 200e6  # assumed
+DISK = 0.54e9  # measured: a whole save, from the H100 to that machine's disk
+TO_HOST = 2e9  # assumed: the copy that the loop waits for, when another process does the writing
 
 
 @dataclass(frozen=True)
@@ -48,11 +56,11 @@ class Workload:
     prompt: int
     reply: int  # the mean before the cap, over all of an episode's turns
     tied: float  # the share of groups
-    problems: int = 12_000  # which --curriculum measure plays 8 times
+    problems: int = 12_000  # which are read, and which --curriculum measure plays 8 times
 
 
 WORKLOADS = {
-    "countdown": Workload(prompt=140, reply=260, tied=0.5),
+    "countdown": Workload(prompt=140, reply=260, tied=0.5, problems=490_000),
     "math": Workload(prompt=120, reply=550, tied=0.4),
     "wordle": Workload(prompt=400, reply=1200, tied=0.2),
     "code": Workload(prompt=600, reply=700, tied=0.5),
@@ -120,19 +128,36 @@ def run_seconds(cfg: grpo.Config, work: Workload) -> dict[str, float]:
         trained = round(cfg.prompts_per_step * (1 - work.tied)) * cfg.group_size
     kernels = update_kernels(cfg, work.prompt, reply_lengths(work.reply, cap, trained))
 
-    evaluations = 1 + math.ceil(cfg.steps / cfg.eval_every) if cfg.eval_every else 0
-    evaluation = play(cfg.holdout or 100) + len(cfg.eval_data) * play(cfg.eval_limit or 500)
-    evaluation += SYNC * (1 - 1 / cfg.steps_per_sample)  # most find vLLM asleep
     needs = memory.estimate(cfg, on_gpu=True)
-    saves = math.ceil(cfg.steps / (cfg.save_every or cfg.steps))
-    return {
+    sync = RELOAD + (0 if needs.awake else SLEEP)
+    phases = {
         "sample": samplings * play(cfg.steps_per_sample * episodes),
-        "sync": samplings * SYNC,
+        "sync": samplings * sync,
         "train": cfg.steps * kernel_seconds(kernels, H100),
-        "start": START + (play(8 * work.problems) if cfg.curriculum == "measure" else 0),
-        "evaluate": evaluations * evaluation,
-        "save": saves * (needs.weights + needs.resume_state) / DISK,
     }
+    step = sum(phases.values()) / cfg.steps
+
+    evaluation = play((cfg.holdout or 100) + len(cfg.eval_data) * (cfg.eval_limit or 500))
+    evaluated = [*range(0, cfg.steps, cfg.eval_every), cfg.steps] if cfg.eval_every else []
+    own_syncs = sum(done % cfg.steps_per_sample > 0 for done in evaluated)
+    models = 2 if cfg.kl_coef and not cfg.lora_rank else 1
+    measuring = play(8 * work.problems) if cfg.curriculum == "measure" else 0
+    return phases | {
+        "download": needs.weights / DOWNLOAD,
+        "data": work.problems * ROW + measuring,
+        "start": IMPORTS + VLLM_START + models * LOAD + 2 * (RELOAD + SLEEP),
+        "evaluate": len(evaluated) * evaluation + own_syncs * sync,
+        "save": saving_seconds(cfg, needs, step),
+    }
+
+
+def saving_seconds(cfg: grpo.Config, needs: memory.Estimate, step: float) -> float:
+    """On a host with room for a copy. The run waits for all of the last save, and for model/."""
+    size, every = needs.weights + needs.resume_state, cfg.save_every or cfg.steps
+    earlier = size / DISK
+    if size >= writer.LEAST_BYTES:  # a save also waits for the one before it
+        earlier = max(size / TO_HOST, size / DISK - every * step)
+    return (math.ceil(cfg.steps / every) - 1) * earlier + (size + needs.weights) / DISK
 
 
 def trl_seconds(countdown: grpo.Config) -> float:
@@ -155,20 +180,19 @@ def main(flags: Sequence[str]) -> None:
     with exits.clean_exit(), tempfile.TemporaryDirectory() as scratch:
         process.prepare_libraries()
         configs = rehearse.gpu_configs(grpo, flags, Path(scratch))
-        print("Estimated for one H100, not measured.")
-        print(f"{'':18}{'Seconds a step':>24}{'Minutes':>50}")
-        print(f"{'':18}  sample    sync   train     steps     start  evaluate      save     whole")
-        for cfg in configs:
-            found = run_seconds(cfg, WORKLOADS.get(cfg.task, WORKLOADS["math"]))
-            phases = [found["sample"], found["sync"], found["train"]]
-            row = "".join(f"{seconds / cfg.steps:8.1f}" for seconds in phases)
-            parts = [sum(phases), found["start"], found["evaluate"], found["save"]]
-            row += "".join(f"{seconds / 60:10.1f}" for seconds in [*parts, sum(parts)])
-            print(f"{cfg.recipe:18}{row}", flush=True)
-
         (countdown,) = rehearse.gpu_configs(grpo, ["--recipe", "countdown"], Path(scratch))
-        ours = trl_seconds(countdown)
-        print(f"For TRL's step on an H200 it gives {ours:.1f} s. Others measured {TRL_SECONDS}.")
+        trl = trl_seconds(countdown)
+        print("Minutes on one H100: estimated, not measured.")
+        print(f"For TRL's step on an H200 this gives {trl:.1f} s. Others measured {TRL_SECONDS}.")
+        print("`scaled` takes our whole to be too low by as much.")
+        for number, cfg in enumerate(configs):
+            found = run_seconds(cfg, WORKLOADS.get(cfg.task, WORKLOADS["math"]))
+            whole = sum(found.values())
+            found |= {"whole": whole, "scaled": whole * TRL_SECONDS / trl}
+            if number == 0:
+                print(" " * 18 + "".join(f"{phase:>9}" for phase in found))
+            row = "".join(f"{seconds / 60:9.1f}" for seconds in found.values())
+            print(f"{cfg.recipe:18}{row}", flush=True)
 
 
 if __name__ == "__main__":

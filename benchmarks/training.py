@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import torch
 import tyro
+from torch.nn.attention import varlen
 
 import nano_grpo as grpo
 from benchmarks import measure
@@ -39,14 +40,14 @@ def random_3b(folder: str, device: torch.device) -> str:
 
 def allow_older_torch() -> None:
     """Torch 2.11's varlen_attn takes no `enable_gqa`. The check against the loop still decides."""
-    call = tree.varlen.varlen_attn
+    call = varlen.varlen_attn
     if "enable_gqa" not in inspect.signature(call).parameters:
-        tree.varlen.varlen_attn = lambda *args, enable_gqa, **rest: call(*args, **rest)  # type: ignore[assignment, misc]
+        varlen.varlen_attn = lambda *args, enable_gqa, **rest: call(*args, **rest)  # type: ignore[assignment, misc]
 
 
 def within_estimate(peak_gib: float, cfg: grpo.Config) -> bool:
     """Hold torch's peak against --dry-run's, less the part that it allows for CUDA and vLLM."""
-    estimate = (memory.estimate(cfg, on_gpu=True).training - memory.CONTEXT) / memory.GIB
+    estimate = (memory.estimate(cfg, on_gpu=True).update - memory.CONTEXT) / memory.GIB
     print(f"  Our peak: {peak_gib:.1f} GiB, where --dry-run allows torch {estimate:.1f}.")
     return peak_gib <= 1.1 * estimate
 

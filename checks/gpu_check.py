@@ -1,7 +1,8 @@
-"""Try a GPU before a long run, and print a report to paste into a bug. About 15 minutes.
+"""Try a GPU before a long run, and print a report to paste into a bug. About 20 minutes.
 
-First a small model takes a few steps and resumes. Arguments go to that run, such as
-`--model DIR --lora-rank 32`. Then the largest Countdown recipe that fits the card takes two steps.
+First a small model takes a few steps with vLLM asleep in each update, and resumes with it awake.
+Arguments go to that run, such as `--model DIR --lora-rank 32`. Then the largest Countdown recipe
+that fits the card takes three steps each way, if it has room to stay awake.
 With no GPU the first part runs, and what only a GPU can show is reported as not checked.
 """
 
@@ -32,6 +33,7 @@ DEFAULTS = [
 ]
 RECIPES = ("countdown", "countdown-24gb", "countdown-16gb")
 MOST_GAP = 0.05
+REAL_STEPS = 3  # Adam's state appears in the first, so vLLM may stay awake from the second on
 CONTEXT = multiprocessing.get_context("spawn")  # a run needs a process of its own
 
 Finding = tuple[bool | None, str]  # did it pass? None: it was not checked
@@ -103,8 +105,11 @@ def memory_findings(cfg: grpo.Config, seen: Memory) -> list[Finding]:
     needs = memory.estimate(cfg, on_gpu=True)
     freed = seen["awake"][-1] - seen["asleep"][-1]
     held = (needs.weights + needs.cache) / GIB
-    found: list[Finding] = []
-    found.append((freed > 0.8 * held, f"sleep: freed {freed:.1f} GiB of an estimated {held:.1f}"))
+    has_slept = freed > 0.8 * held
+    text = f"freed {freed:.1f} GiB of an estimated {held:.1f}"
+    found: list[Finding] = [(has_slept, f"sleep: {text}")]
+    if needs.awake:
+        found = [(not has_slept, f"awake: the last update {text}, and should have freed none")]
     peaks = {
         "sampling": (max(seen["awake"]), needs.sampling / GIB),
         "training": (max(seen["trained"]), needs.training / GIB),
@@ -123,36 +128,45 @@ def attention_finding() -> Finding:
 
 
 def small_run(flags: list[str], out: Path) -> list[Finding]:
-    cfg = settings.parse(grpo.Config, flags)
+    asleep, awake = [*flags, "--sleep", "always"], [*flags, "--sleep", "never", "--resume"]
+    cfg = settings.parse(grpo.Config, asleep)
     steps = 2 * cfg.steps_per_sample + 1  # so that trained weights are synced twice
-    seen = run_in_a_new_process([*flags, "--steps", str(steps)], out)
+    last = steps + 2 * cfg.steps_per_sample  # and twice more after the resume
+    seen = run_in_a_new_process([*asleep, "--steps", str(steps)], out)
     if seen is None:
         return [(False, f"{steps} steps: the run stopped, for the reason above")]
     before = trained_steps(out)
-    resumed = run_in_a_new_process([*flags, "--steps", str(steps + 1), "--resume"], out)
+    resumed = run_in_a_new_process([*awake, "--steps", str(last)], out)
     rows = trained_steps(out)
-    followed = resumed is not None and rows[:-1] == before and rows[-1]["step"] == steps + 1
-    resume = followed, f"resume: step {steps + 1} followed step {steps}"
-    return [*step_findings(rows), resume, *memory_findings(cfg, seen)]
+    followed = resumed is not None and rows[:steps] == before and rows[-1]["step"] == last
+    syncs = [each[-1].get("seconds/sync", 0) for each in (before, rows)]
+    return [
+        *step_findings(rows),
+        (followed, f"resume: step {steps + 1} followed step {steps}"),
+        (followed, "time of a sync: {:.2f} s asleep, {:.2f} s awake".format(*syncs)),
+        *memory_findings(cfg, seen),
+    ]
+
+
+def needs_of(recipe: str, scratch: Path) -> memory.Estimate:
+    cfg = settings.parse(grpo.Config, ["--recipe", recipe, "--dry-run"])
+    return memory.estimate(replace(cfg, model=shapes.weightless(cfg.model, scratch)), on_gpu=True)
 
 
 def largest_recipe(scratch: Path) -> str | None:
     """The first of RECIPES that this card has room for."""
     for name in RECIPES:
-        cfg = settings.parse(grpo.Config, ["--recipe", name, "--dry-run"])
-        cfg = replace(cfg, model=shapes.weightless(cfg.model, scratch))
-        needs = memory.estimate(cfg, on_gpu=True)
+        needs = needs_of(name, scratch)
         if needs.fits and needs.sampling <= (memory.FILLED + 0.01) * needs.card:
             return name
     return None
 
 
 def real_run(flags: list[str], out: Path) -> list[Finding]:
-    """Two steps, since the second is the first with Adam's state and a sync of new weights."""
     cfg = settings.parse(grpo.Config, flags)
-    seen = run_in_a_new_process([*flags, "--steps", "2"], out)
+    seen = run_in_a_new_process([*flags, "--steps", str(REAL_STEPS)], out)
     if seen is None:
-        return [(False, "2 steps: the run stopped, for the reason above")]
+        return [(False, f"{REAL_STEPS} steps: the run stopped, for the reason above")]
     rows = trained_steps(out)
     seconds = rows[-1]["seconds/step"]
     minutes = cfg.steps * seconds / 60
@@ -168,15 +182,18 @@ def all_findings(argv: Sequence[str], scratch: Path) -> dict[str, list[Finding]]
     small = small_run([*DEFAULTS, *argv], scratch / "small")
     shutil.rmtree(scratch / "small", ignore_errors=True)
     recipe = largest_recipe(scratch) if process.has_gpu() else None
-    real: list[Finding]
+    report = {"A small model": small}
     if recipe is None:
-        real = [(None, "it needs a GPU of 16 GB or more")]
+        report[f"The recipe {RECIPES[0]}"] = [(None, "it needs a GPU of 16 GB or more")]
     elif not small[0][0]:
-        real = [(None, "the small run stopped")]
+        report[f"The recipe {recipe}"] = [(None, "the small run stopped")]
     else:
-        real = real_run(["--recipe", recipe], scratch / "real")
+        for sleep in ["always", "auto"] if needs_of(recipe, scratch).awake else ["always"]:
+            flags = ["--recipe", recipe, "--sleep", sleep]
+            report[" ".join(flags)] = real_run(flags, scratch / "real")
+            shutil.rmtree(scratch / "real", ignore_errors=True)
     small.append(attention_finding())  # last, since it takes this process some of the GPU's memory
-    return {"A small model": small, f"The recipe {recipe or RECIPES[0]}": real}
+    return report
 
 
 def main(argv: Sequence[str]) -> None:

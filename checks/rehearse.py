@@ -1,7 +1,8 @@
 """Rehearse the GPU's training step at full size, with no GPU and no weights.
 
 The real Trainer and DeepSpeed run on torch's meta device, on the worst episodes that a recipe
-allows. It fails on a mixed device or dtype, and on a peak above --dry-run's estimate.
+allows. It fails on a mixed device or dtype, and on a peak above --dry-run's estimate. There are two
+peaks: with vLLM asleep, and with its weights and its cache still on the card.
 
     python -m checks.rehearse                                  every GPU recipe
     python -m checks.rehearse my_grpo.py --recipe countdown    a fork, and any of its flags
@@ -173,14 +174,15 @@ def rehearse(script: Any, cfg: Any) -> bool:
         print(f"{cfg.recipe:18}FAILED: {error}, at {place_of(error)}", flush=True)
         return False
     needs = memory.estimate(cfg, on_gpu=True)
-    verdict = "ok"
-    if peak > needs.card:
+    awake = peak + needs.weights + needs.cache
+    verdict = f"ok, and vLLM {'stays awake' if needs.awake else 'sleeps'}"
+    if (awake if needs.awake else peak) > needs.card:
         verdict = "FAILED: it does not fit the card"
-    elif peak > needs.training:
+    elif peak > needs.update:
         verdict = "FAILED: above the estimate"
-    row = f"{peak / GIB:9.1f}{needs.training / GIB:11.1f}{needs.card / GIB:7.0f}"
+    row = "".join(f"{size / GIB:11.1f}" for size in (peak, needs.update, awake, needs.card))
     print(f"{cfg.recipe:18}{row}   {verdict}", flush=True)
-    return verdict == "ok"
+    return verdict.startswith("ok")
 
 
 def place_of(error: BaseException) -> str:
@@ -214,7 +216,7 @@ def main(argv: Sequence[str]) -> None:
         script = load_file(path, path.stem)
         configs = gpu_configs(script, flags, Path(scratch))
         print(f"The peak while training, in GiB, with {memory.CONTEXT / GIB} for CUDA itself:")
-        print(f"{'':18}  counted  estimated   card", flush=True)
+        print(f"{'':18}     asleep  estimated      awake       card", flush=True)
         passed = [rehearse(script, cfg) for cfg in configs]
     if not all(passed):
         sys.exit(1)

@@ -216,6 +216,7 @@ def weightless_run(cfg, script=grpo.__file__):
         for name in ("model_states.pt", "optim_states.pt"):
             torch.save({}, draft / "resume" / name)
         (draft / "step.safetensors").write_text(str(run.folder.step))
+        return {}
 
     def save(step):
         run.folder.end_step(step, state)
@@ -224,7 +225,7 @@ def weightless_run(cfg, script=grpo.__file__):
 
     run.save = save
     run.publish = lambda: card.publish(cfg, run.task, run.chat, run.data.eval_sets, run.folder.step)
-    with patch.object(checkpoint, "save", write), run.start, run.folder:
+    with patch.object(checkpoint, "begin", write), run.start, run.folder:
         yield run
 
 

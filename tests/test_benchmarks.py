@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import pytest
 from helpers import config, sampler_for, topics
 from textbook import textbook_varlen
+from torch.nn.attention import varlen
 
 import nano_grpo as grpo
 from benchmarks import cost, curves, step, training
@@ -74,7 +75,7 @@ def test_the_gpus_training_benchmark_as_far_as_a_cpu_goes(device, tmp_path, monk
     """bfloat16, checkpointing, random weights, and a stand-in for the one attention call."""
     monkeypatch.setattr(training, "QWEN_3B", TINY | {"model_type": "qwen2"})
     monkeypatch.setattr(tree, "best_attention", lambda *_: tree.varlen_attention)
-    monkeypatch.setattr(tree.varlen, "varlen_attn", calls := Mock(wraps=textbook_varlen))
+    monkeypatch.setattr(varlen, "varlen_attn", calls := Mock(wraps=textbook_varlen))
     cfg = config(training.random_3b(str(tmp_path), device), dtype="bfloat16", kl_coef=SHAPE.kl_coef)
     trainer = grpo.Trainer(cfg, device)
     groups = training.prepare(trainer, SHAPE, SHAPE.groups, cfg)
@@ -83,7 +84,7 @@ def test_the_gpus_training_benchmark_as_far_as_a_cpu_goes(device, tmp_path, monk
     assert "attention loop" in capsys.readouterr().out
     # 2 updates, of 2 layers, for the reference, the policy and its recomputation.
     assert calls.call_count == 2 * 2 * 3
-    allowed = (memory.estimate(cfg, on_gpu=True).training - memory.CONTEXT) / memory.GIB
+    allowed = (memory.estimate(cfg, on_gpu=True).update - memory.CONTEXT) / memory.GIB
     assert [training.within_estimate(share * allowed, cfg) for share in (1, 1.2)] == [True, False]
 
 
@@ -134,3 +135,16 @@ def test_the_curves_name_what_a_run_lacks(rest, cause, tmp_path, monkeypatch, ca
     with pytest.raises(SystemExit):
         curves.main(["figure.png", *rest])
     assert cause in capsys.readouterr().err
+
+
+def test_the_estimate_counts_the_data_the_sleep_and_a_save_that_outlasts_its_steps(tiny):
+    cfg, work = config(tiny, max_tokens=64), cost.Workload(prompt=8, reply=30, tied=0.5)
+    awake = cost.run_seconds(cfg, work)
+    asleep = cost.run_seconds(replace(cfg, sleep="always"), replace(work, problems=24_000))
+    assert asleep["sync"] - awake["sync"] == pytest.approx(cfg.steps * cost.SLEEP)
+    assert asleep["data"] == 2 * awake["data"] > 0
+
+    needs = replace(memory.estimate(cfg, True), weights=10 * cost.DISK, resume_state=90 * cost.DISK)
+    cfg, copy = replace(cfg, steps=20, save_every=10), 100 * cost.DISK / cost.TO_HOST
+    assert cost.saving_seconds(cfg, needs, step=60) == pytest.approx(copy + 110)
+    assert cost.saving_seconds(cfg, needs, step=1) == pytest.approx(90 + 110)

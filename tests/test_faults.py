@@ -313,16 +313,16 @@ def small_disk(tmp_path):
 
 
 def fill_the_disk_before_the_second_save():
-    save = checkpoint.save
+    save = checkpoint.begin
 
     def fill_and_save(*args):
         folder = args[-1]
         if "000002" in folder.name:
             filler = bytes(shutil.disk_usage(folder).free - 2**20)
             (folder.parents[2] / "filler").write_bytes(filler)
-        save(*args)
+        return save(*args)
 
-    checkpoint.save = fill_and_save
+    checkpoint.begin = fill_and_save
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole_and_is_seen_at_the_start(letters, small_disk):

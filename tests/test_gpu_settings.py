@@ -107,7 +107,7 @@ def test_the_cache_takes_what_is_left_and_a_model_that_cannot_fit_is_refused(tin
         ({"eval_every": 0, "steps_per_sample": 4}, 256),
         ({"holdout": 300}, 300),
         ({"eval_samples": 3}, 300),
-        ({"eval_data": ("math500",), "eval_limit": 200}, 200),
+        ({"eval_data": ("math500",), "eval_limit": 200}, 300),
         ({"eval_data": ("math500",)}, 512),
         ({"eval_every": 0, "curriculum": "measure"}, 512),
     ],

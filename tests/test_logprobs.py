@@ -7,6 +7,7 @@ from helpers import config, disturb, episode, relative_gap, stock_logprobs, stoc
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from textbook import textbook_varlen
+from torch.nn.attention import varlen
 
 import nano_grpo as grpo
 from checks.tiny import tiny_model
@@ -62,7 +63,7 @@ def test_the_tree_equals_the_stock_forward_of_each_episode_alone(pair, batch, te
 def test_one_varlen_call_a_layer_equals_the_stock_forward(pair, batch):
     with (
         patch.object(tree, "best_attention", lambda *_: tree.varlen_attention),
-        patch.object(tree.varlen, "varlen_attn", wraps=textbook_varlen) as calls,
+        patch.object(varlen, "varlen_attn", wraps=textbook_varlen) as calls,
     ):
         assert_equals_stock(*pair, [from_turns(pairs) for pairs in batch])
     assert calls.call_count == 2
@@ -84,13 +85,13 @@ def with_no_gradient_for_keys(q, k, *args, **options):
         (lambda *args, **options: textbook_varlen(*args, **options, at_end=False), "differ"),
         (with_no_gradient_for_keys, "differ"),
         (Mock(side_effect=RuntimeError("needs Ampere")), "needs Ampere"),
-        (tree.varlen.varlen_attn, "CPU"),
+        (varlen.varlen_attn, "CPU"),
     ],
     ids=["right", "aligned with the start", "wrong backward", "raises", "torch's, on a CPU"],
 )
 def test_varlen_is_used_only_if_it_agrees_with_the_loop(monkeypatch, capsys, kernel, reason):
     monkeypatch.setattr(process, "has_gpu", lambda: True)
-    monkeypatch.setattr(tree.varlen, "varlen_attn", kernel)
+    monkeypatch.setattr(varlen, "varlen_attn", kernel)
     best = tree.best_attention.__wrapped__  # past the cache
     assert best("cpu", torch.float32) is tree.loop_attention
     assert best("cpu", torch.bfloat16) is (tree.loop_attention if reason else tree.varlen_attention)

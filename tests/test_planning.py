@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -28,7 +29,8 @@ def verdict(cfg):
 
 
 def test_the_estimate_matches_the_arithmetic_of_a_3b_model(countdown):
-    needs = memory.estimate(countdown("--eval-every", "0", "--max-model-len", "1136"), on_gpu=True)
+    cfg = countdown("--eval-every", "0", "--max-model-len", "1136", "--sleep", "always")
+    needs = memory.estimate(cfg, on_gpu=True)
     found = [needs.trainer, needs.weights, needs.cache, needs.sampling, needs.resume_state]
     assert [size / GIB for size in found] == pytest.approx([46, 5.7, 2.6, 56.8, 34.5], abs=0.1)
 
@@ -50,7 +52,45 @@ def test_a_run_that_does_not_fit_is_told_the_flags_that_help(countdown, flags, a
 
 def test_a_dry_run_says_what_a_short_cache_costs(countdown):
     said = verdict(countdown("--gpu-gib", "16", "--lora-rank", "32"))
-    assert "only 2 of 64 episodes" in said and "up to 32.0 times as long" in said
+    assert "holds 2 episodes at their longest, and we sample 64" in said and "vLLM sleeps" in said
+
+
+@pytest.mark.parametrize(
+    ("flags", "awake"),
+    [
+        ("", True),
+        ("--sleep always", False),
+        ("--gpu-gib 76", False),  # the two would fit, with too little margin
+        ("--gpu-gib 76 --sleep never", True),
+        ("--recipe countdown-fast", True),
+        ("--recipe countdown-fast --steps-per-sample 8", False),  # the cache would be too short
+        ("--group-size 8 --max-tokens 3600 --max-model-len 4096", False),
+        ("--recipe countdown-24gb", True),
+    ],
+)
+def test_vllm_stays_awake_where_both_fit_with_a_margin(countdown, flags, awake):
+    cfg = countdown(*flags.split())
+    needs = memory.estimate(cfg, on_gpu=True)
+    assert needs.awake == awake and ("stays awake" in verdict(cfg)) == awake
+    assert needs.training == needs.update + awake * (needs.weights + needs.cache)
+    if cfg.sleep == "auto":
+        assert needs.training <= 0.95 * needs.card + 1
+
+
+def test_vllm_sleeps_after_all_if_the_card_has_less_room_than_estimated(countdown, monkeypatch):
+    monkeypatch.setattr(memory, "card_bytes", lambda _: memory.H100)
+    monkeypatch.setattr(memory.process, "has_gpu", lambda: True)
+    monkeypatch.setattr("torch.cuda.memory_reserved", lambda: 60 * GIB)
+    monkeypatch.setattr("torch.cuda.memory_allocated", lambda: 54 * GIB)
+
+    def stays(free, updates, *flags):
+        monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (free * GIB, memory.H100))
+        return memory.can_stay_awake(countdown(*flags), SimpleNamespace(global_steps=updates))
+
+    assert stays(17, updates=1)  # an update needs 19 GiB, and torch has 6 to spare
+    assert not stays(11, updates=1)  # as beside a fork's teacher
+    assert not stays(40, updates=0)
+    assert stays(11, 0, "--sleep", "never") and not stays(40, 1, "--sleep", "always")
 
 
 @pytest.fixture

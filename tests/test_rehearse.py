@@ -105,4 +105,4 @@ def test_the_estimate_is_at_most_a_tenth_above_the_counted_peak(recipe, tmp_path
     (cfg,) = rehearse.gpu_configs(grpo, ["--recipe", recipe], tmp_path)
     for each in [cfg, replace(cfg, prefix_tree=False)]:
         counted = rehearse.counted_peak(grpo, each) + memory.CONTEXT
-        assert 1 <= memory.estimate(each, on_gpu=True).training / counted <= 1.1
+        assert 1 <= memory.estimate(each, on_gpu=True).update / counted <= 1.1

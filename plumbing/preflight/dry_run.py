@@ -16,12 +16,10 @@ def verdict(cfg: Any, needs: memory.Estimate) -> str:
     if not needs.fits:
         return f"That does NOT fit {card}. {memory.ADVICE}"
     held = int(needs.cache / needs.cached_token / cfg.max_model_len)
-    wanted = memory.sampled_per_rank(cfg)
-    if held >= wanted:
-        return f"That fits {card}."
     return (
-        f"That fits {card}, but the cache holds only {held} of {wanted} episodes at their longest. "
-        f"The others wait, so sampling can take up to {wanted / held:.1f} times as long."
+        f"That fits {card}, and vLLM {'stays awake' if needs.awake else 'sleeps'} while we train. "
+        f"The cache holds {held} episodes at their longest, and we sample "
+        f"{memory.sampled_per_rank(cfg)} at once. Any that find no room wait their turn."
     )
 
 

@@ -14,7 +14,7 @@ class Effect(IntEnum):
 
 
 _TABLE = {
-    Effect.NONE: "out resume dry_run wandb log_groups save_every reward_timeout gpu_gib",
+    Effect.NONE: "out resume dry_run wandb log_groups save_every reward_timeout gpu_gib sleep",
     Effect.LOG: "recipe eval_every eval_by",
     Effect.RESULTS: (
         "steps micro_batch_tokens prefix_tree gradient_checkpointing "

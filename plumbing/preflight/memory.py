@@ -18,6 +18,7 @@ CONTEXT = 2.5 * GIB  # CUDA's context, and vLLM's graphs and activations
 FRAGMENTATION = 1.05  # what torch's allocator holds, for each byte of tensors in training
 FULL_BATCH = 512  # episodes at once, when a whole set is played
 FILLED = 0.9  # the share of the card that sampling may take
+FILLED_AWAKE = 0.95  # and that training may, beside a vLLM that stays awake
 ADVICE = (
     "These lower it, the mildest first: --gradient-checkpointing, fewer --micro-batch-tokens, "
     "--kl-coef 0, --lora-rank 32 --lr 1e-5, a lower --max-model-len and a smaller --model."
@@ -36,8 +37,7 @@ def episodes_per_rank(cfg: Any) -> int:
         whole_set = FULL_BATCH
     elif cfg.eval_every:
         problems: float = 100 if cfg.holdout is None else cfg.holdout
-        if cfg.eval_data:
-            problems = max(problems, cfg.eval_limit or math.inf)
+        problems += sum(cfg.eval_limit or math.inf for _ in cfg.eval_data)
         whole_set = min(problems * (cfg.eval_samples or 1) / ranks.count(), FULL_BATCH)
     return max(sampled_per_rank(cfg), math.ceil(whole_set))
 
@@ -122,8 +122,13 @@ class Estimate:
     weights: float  # one copy of the model: vLLM's, or a checkpoint's
     cache: float
     cached_token: float
-    training: float  # the peak, while vLLM sleeps
+    update: float  # the peak of an update, less what vLLM holds
     resume_state: float  # of all ranks, on the disk
+    awake: bool  # does vLLM keep its memory through an update?
+
+    @property
+    def training(self) -> float:
+        return self.update + (self.weights + self.cache if self.awake else 0)
 
     @property
     def sampling(self) -> float:
@@ -158,10 +163,27 @@ def estimate(cfg: Any, on_gpu: bool, training: bool = True) -> Estimate:
     cached_token = shape.layers * 2 * size * shape.keys  # and values
     episode = cached_token * (cfg.max_model_len + 64)  # blocks round up
     room = FILLED * card - trainer - weights - CONTEXT
+    # Few replies reach their cap, so half the cache that they could fill seldom makes one wait.
+    beside_update = FILLED_AWAKE * card - peak - weights
+    both_fit = not on_gpu or beside_update >= max(2, sampled_per_rank(cfg) / 2) * episode
+    awake = training and {"auto": both_fit, "always": False, "never": True}[cfg.sleep]
     if not on_gpu:
         room = GIB * min(cfg.steps_per_sample, 2)
+    elif awake:
+        room = min(room, beside_update)
     cache = max(2 * episode, min(episodes_per_rank(cfg) * episode, room))
-    return Estimate(card, trainer, weights, cache, cached_token, peak, 12 * trained)
+    return Estimate(card, trainer, weights, cache, cached_token, peak, 12 * trained, awake)
+
+
+def can_stay_awake(cfg: Any, deepspeed_engine: Any) -> bool:
+    """Asked before each sleep: the estimate knows of no other process, nor of a fork's models."""
+    needs = estimate(cfg, process.has_gpu())
+    if not needs.awake or cfg.sleep == "never" or not process.has_gpu():
+        return needs.awake
+    free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+    free -= torch.cuda.memory_allocated()
+    has_adams_state = deepspeed_engine.global_steps > 0  # until then, some of `free` is spoken for
+    return has_adams_state and free > needs.update - needs.trainer - CONTEXT
 
 
 def vllm_limits(cfg: Any, device: torch.device, training: bool = True) -> dict[str, int]:

@@ -15,7 +15,7 @@ from plumbing.preflight.resume import Resume
 from plumbing.storage import aside, damage, source
 from plumbing.storage.record import Record
 from plumbing.storage.stored import read_config, read_log
-from plumbing.training import checkpoint, files, ranks
+from plumbing.training import checkpoint, files, ranks, writer
 from plumbing.training.chat import Chat
 from plumbing.training.folder import RunFolder, prune
 from plumbing.training.format import EPISODES, METRICS, PASS_RATES, PROBLEMS, checkpoint_path
@@ -58,6 +58,7 @@ class Start(AbstractContextManager["Start"]):
             )
         if ranks.is_first():
             files.lock(self.path, "run").release()
+            writer.wait_for_last(self.path)
         self._resume = Resume(self._cfg, self._script)
 
     def read_data(self, task: Task, chat: Chat) -> Data:

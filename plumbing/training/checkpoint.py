@@ -11,30 +11,46 @@ from plumbing.training import files, models, ranks, weights
 from plumbing.training.format import CHECKSUMS
 from plumbing.training.unpickle import PROTOCOL, Trust
 
+Unwritten = dict[str, Any]  # by file, DeepSpeed's state: the optimizer's own tensors, not copies
+
 
 def _state_file(folder: Path) -> Path:
     return folder / "resume" / f"train_state_rank_{ranks.index()}.pt"
 
 
-def save(trainer: Any, fields: dict[str, Any], export: weights.Export, folder: Path) -> None:
-    """Every rank must call this. `fields` are those of its TrainState."""
-    # The optimizer's state has the weights in float32, so DeepSpeed need not save them again.
-    with patch.object(trainer.engine, "module_state_dict", return_value={}):
-        trainer.engine.save_checkpoint(
-            folder, "resume", save_latest=False, exclude_frozen_parameters=True
-        )
+def begin(trainer: Any, fields: dict[str, Any], export: weights.Export, folder: Path) -> Unwritten:
+    """Write the model and `fields`, those of this rank's TrainState. Every rank must call this."""
+    unwritten: Unwritten = {}
+    engine = trainer.engine
+
+    def put_off(state_dict: Any, path: str) -> None:
+        unwritten[path] = state_dict
+
+    with (
+        # The optimizer's state has the weights in float32, so DeepSpeed need not save them again.
+        patch.object(engine, "module_state_dict", return_value={}),
+        patch.object(engine.checkpoint_engine, "save", put_off),
+    ):
+        engine.save_checkpoint(folder, "resume", save_latest=False, exclude_frozen_parameters=True)
     torch.save({"fields": fields}, _state_file(folder), pickle_protocol=PROTOCOL)
-    if not ranks.is_first():
-        return
-    for script in folder.glob("zero_to_*.py"):  # DeepSpeed's converters, which would need that copy
-        script.unlink()
-    weights.save_model(trainer.model, export, folder)
-    if trainer.wrapped is not trainer.model:
-        _save_adapter(trainer.wrapped, export.base, folder / "adapter")
-        weights.follow_umask(folder)
-    paths = [path for path in [*folder.iterdir(), *folder.glob("adapter/*")] if path.is_file()]
-    sums = {str(path.relative_to(folder)): files.checksum(path) for path in paths}
-    (folder / CHECKSUMS).write_text(json.dumps(sums))
+    if ranks.is_first():
+        for script in folder.glob("zero_to_*.py"):  # DeepSpeed's converters, which need that copy
+            script.unlink()
+        weights.save_model(trainer.model, export, folder)
+        if trainer.wrapped is not trainer.model:
+            _save_adapter(trainer.wrapped, export.base, folder / "adapter")
+            weights.follow_umask(folder)
+    return unwritten
+
+
+def finish(unwritten: Unwritten, folder: Path) -> None:
+    """The slow part of a save, which needs nothing more of the trainer."""
+    for path, content in unwritten.items():
+        torch.save(content, path)
+    if ranks.is_first():
+        paths = [path for path in [*folder.iterdir(), *folder.glob("adapter/*")] if path.is_file()]
+        sums = {str(path.relative_to(folder)): files.checksum(path) for path in paths}
+        (folder / CHECKSUMS).write_text(json.dumps(sums))
 
 
 def _save_adapter(wrapped: Any, base: str, folder: Path) -> None:

@@ -78,6 +78,14 @@ class Engine:
         self._server = self.llm.llm_engine
         self._names = (f"reply {number}" for number in count())
         self._replies: dict[str, asyncio.Future[Any]] = {}  # those that are awaited
+        self._can_stay_awake: Callable[[], bool] = lambda: False
+        self._count_updates: Callable[[], int] = lambda: 0
+        self._synced_updates = 0
+
+    def follow(self, deepspeed_engine: Any, can_stay_awake: Callable[[], bool]) -> None:
+        """From now on, refuse to sample if that engine has made an update since the last sync."""
+        self._count_updates = lambda: deepspeed_engine.global_steps
+        self._can_stay_awake = can_stay_awake
 
     @property
     def asleep(self) -> bool:
@@ -88,8 +96,8 @@ class Engine:
         """Hand the device to the trainer. To sample again takes a new sync."""
         exits.stop_if_requested()  # the last chance before an update
         self.on_wake = None
-        if not self.asleep:
-            self.llm.sleep(level=2)  # level 2: give up the weights as well as the cache
+        if not self.asleep:  # level 0 only pauses, and level 2 gives up the weights and the cache
+            self.llm.sleep(level=0 if self._can_stay_awake() else 2)
 
     @timed("sync")
     def wake(self) -> None:
@@ -97,8 +105,9 @@ class Engine:
         sync, self.on_wake = self.on_wake, None
         if sync:
             sync()
-        if self.asleep:
-            raise RuntimeError("The sampler is asleep and has no weights: sync before sampling.")
+            self._synced_updates = self._count_updates()
+        if self.asleep or self._synced_updates != self._count_updates():
+            raise RuntimeError("The sampler is asleep, or has old weights: sync before sampling.")
 
     async def generate(self, tokens: Sequence[int], params: Any) -> Any:
         """The reply to these tokens. Only a coroutine that `run` runs can await it."""

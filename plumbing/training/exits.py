@@ -187,11 +187,9 @@ def explain(error: BaseException) -> str:
 @contextmanager
 def clean_exit() -> Iterator[None]:
     """Around a whole command."""
-    from torch.distributed import is_initialized
-
     if state.started:
         gc.collect()  # an earlier run's engine must go now, and not in the middle of this one
-    started_before = is_initialized()
+    started_before = ranks.have_met()
     signals = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         signals.append(signal.SIGHUP)
@@ -203,7 +201,7 @@ def clean_exit() -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if is_initialized() and not started_before:  # a caller's own process is not ours to end
+            if ranks.have_met() and not started_before:  # a caller's own process is not ours to end
                 stop(explain(error), status_of(error))
             print(printable(explain(error)), file=sys.stderr)
             raise SystemExit(status_of(error)) from None

@@ -5,14 +5,16 @@ import random
 import shutil
 import traceback
 from contextlib import AbstractContextManager
+from functools import partial
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from plumbing.messages import UserError
-from plumbing.training import checkpoint, exits, files, ranks
+from plumbing.messages import UserError, say
+from plumbing.training import checkpoint, exits, files, ranks, writer
 from plumbing.training.clock import timed
 from plumbing.training.format import EPISODES, METRICS, checkpoint_path, checkpoints
 from plumbing.training.state import Snapshot, has_state, restore
@@ -36,20 +38,24 @@ class RunFolder(AbstractContextManager["RunFolder"]):
         self.path, self._trainer, self._trust, self._export = path, trainer, trust, export
         self._save_every, self._seed = save_every, seed
         self._saved_step = step
+        self._writing: tuple[int, BaseProcess] | None = None  # a step that is not yet saved
         self._modules = {name for name, value in vars(state).items() if has_state(value)}
         self._keep(step, state)
         restore(state, self._snapshot.fields)  # so a field that cannot be loaded shows now too
 
     @property
     def checkpoint(self) -> Path | None:
-        """The newest."""
+        """The newest, once it is whole."""
+        self._wait_for_writer()
         return checkpoint_path(self.path, self._saved_step) if self._saved_step else None
 
     def end_step(self, step: int, state: Any) -> None:
         """From here until the next update, a checkpoint holds this step and this state."""
         self._keep(step, state)
-        if self._save_every and step % self._save_every == 0:
+        if self._writing and self._writing[1].exitcode:  # it failed, and a plain save will say why
             self.save()
+        elif self._save_every and step % self._save_every == 0:
+            self.save(wait=False)
 
     def _keep(self, step: int, state: Any) -> None:
         for name, value in vars(state).items():
@@ -69,9 +75,26 @@ class RunFolder(AbstractContextManager["RunFolder"]):
         """Those that the script has begun, and that DeepSpeed has made: a fork may add its own."""
         return self._trainer.updates, self._trainer.engine.global_steps
 
+    def _wait_for_writer(self) -> None:
+        if self._writing:
+            (step, process), self._writing = self._writing, None
+            process.join()
+            if process.exitcode == 0:
+                self._saved_step = step
+            else:
+                say(f"Warning: the save of step {step} failed.")
+                shutil.rmtree(files.draft(checkpoint_path(self.path, step)), ignore_errors=True)
+
     @timed("save")
-    def save(self) -> None:
-        """Save the last finished step, unless it is saved. Every rank must call this."""
+    def save(self, wait: bool = True) -> None:
+        """Save the last finished step, unless it is saved. Every rank must call this.
+
+        Without `wait`, a large save goes on beside the next steps.
+        """
+        if self._writing:
+            step, _ = self._writing
+            self._wait_for_writer()
+            wait = wait or self._saved_step != step
         if self.step == self._saved_step:
             return
         changed = [f"TrainState's field `{name}`" for name in self._snapshot.changed()]
@@ -81,22 +104,21 @@ class RunFolder(AbstractContextManager["RunFolder"]):
             what = " and ".join(changed) or "another rank's state"
             raise UserError(f"Step {self.step} cannot be saved: since its end, {what} has changed.")
 
-        path = checkpoint_path(self.path, self.step)
         with exits.uninterrupted():
-            self._write(path)
-        self._saved_step = self.step
-        if ranks.is_first():
-            prune(self.path)
+            self._write(checkpoint_path(self.path, self.step), wait)
 
-    def _write(self, path: Path) -> None:
+    def _write(self, path: Path, wait: bool) -> None:
         try:
-            files.draft(path).mkdir(parents=True, exist_ok=True)
-            checkpoint.save(self._trainer, self._snapshot.fields, self._export, files.draft(path))
-            ranks.gather(None)
-            if ranks.is_first():
-                for log in (METRICS, EPISODES):
-                    files.flush(self.path / log)
-                files.publish(path)
+            draft = files.draft(path)
+            draft.mkdir(parents=True, exist_ok=True)
+            rest = checkpoint.begin(self._trainer, self._snapshot.fields, self._export, draft)
+            finish = partial(self._finish, path)
+            process = None if wait else writer.start(finish, rest, draft, self.path)
+            if process:
+                self._writing = self.step, process
+            else:
+                finish(rest)
+                self._saved_step = self.step
         except Exception as error:  # torch and safetensors each report a full disk in their own way
             full = shutil.disk_usage(self.path).free < 2**26 or "space left" in str(error)
             shutil.rmtree(files.draft(path), ignore_errors=True)
@@ -104,6 +126,15 @@ class RunFolder(AbstractContextManager["RunFolder"]):
                 raise
             message = f"The disk is full, so step {self.step} was not saved. Free some space."
             raise UserError(message) from error
+
+    def _finish(self, path: Path, rest: dict[str, Any]) -> None:
+        checkpoint.finish(rest, files.draft(path))
+        ranks.gather(None)
+        if ranks.is_first():
+            for log in (METRICS, EPISODES):
+                files.flush(self.path / log)
+            files.publish(path)
+            prune(self.path)
 
     def finish(self) -> None:
         """Save the last step."""

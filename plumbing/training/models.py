@@ -10,11 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from plumbing.messages import UserError
 from plumbing.training import exits, files, process
-from plumbing.training.weights import rounded
 
 Version = dict[str, Any]  # a hub model's "commit", or a folder's "path" and "digest"
 
@@ -217,6 +214,10 @@ def _download_weights(model: str) -> str:
 @cache
 def _rewritten(name: str, dtype: str) -> str:
     """A temporary plain language model: an adapter is merged, and a vision tower left out."""
+    import torch
+
+    from plumbing.training.weights import rounded
+
     base = base_of(name)
     start = model_folder(base, "float32") if base else _downloaded(name)
     with _reading(name, "weights") as transformers:
@@ -234,6 +235,7 @@ def _rewritten(name: str, dtype: str) -> str:
 
 def _merged(base: Any, adapter: str) -> Any:
     import peft
+    import torch
 
     place, revision = _find(adapter)
     try:

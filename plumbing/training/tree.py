@@ -21,7 +21,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import varlen
 
 from plumbing.messages import UserError, say
 from plumbing.training import models, process, ranks
@@ -116,6 +115,8 @@ def loop_attention(qkv: list[Tensor], branches: Sizes, paths: Sizes, scale: floa
 
 def varlen_attention(qkv: list[Tensor], branches: Sizes, paths: Sizes, scale: float) -> Any:
     """`loop_attention` in one call, which only a GPU has."""
+    from torch.nn.attention import varlen  # it takes a second to import
+
     starts = torch.tensor([[0, *branches], [0, *paths]]).cumsum(dim=1, dtype=torch.int32)
     args: Any = *qkv, *starts.to(qkv[0].device, non_blocking=True), max(branches), max(paths)
     return varlen.varlen_attn(*args, scale=scale, window_size=(-1, 0), enable_gqa=True)
