@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import sys
 
 from plumbing.training import process
 
@@ -13,5 +12,4 @@ for name in (
     "matplotlib.figure matplotlib.backends.backend_agg compressed_tensors"
 ).split():
     importlib.import_module(name)
-assert sys.modules["deepspeed"].ops.__compatible_ops__  # its first reading probes the CPU for 1 s
 gc.freeze()  # vLLM collects garbage several times as it starts

@@ -1,6 +1,7 @@
 """vLLM in this process, behind one coroutine, `generate`. Also the checks on its weights."""
 
 import asyncio
+import gc
 import os
 import sys
 import tempfile
@@ -71,6 +72,7 @@ class Engine:
     def __init__(self, settings: dict[str, Any]) -> None:
         from vllm import LLM
 
+        gc.freeze()  # or vLLM searches the libraries' objects for garbage, three times as it starts
         with starting_vllm():
             self.llm = LLM(**settings)
         self.passes = 0  # through the model, so far

@@ -3,6 +3,7 @@
 A signal only makes a request. The loop looks for one where it is safe to stop, and saves.
 """
 
+import atexit
 import errno
 import gc
 import math
@@ -189,6 +190,9 @@ def clean_exit() -> Iterator[None]:
     """Around a whole command."""
     if state.started:
         gc.collect()  # an earlier run's engine must go now, and not in the middle of this one
+    # The libraries make millions of objects that last. Searching them for garbage takes seconds.
+    gc.set_threshold(700, 10, 200)
+    atexit.register(gc.freeze)
     started_before = ranks.have_met()
     signals = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup

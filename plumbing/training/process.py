@@ -97,8 +97,8 @@ def start() -> Any:
 
     if not verbose():
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    if not has_gpu():  # it would compile an extension for inference, with g++ and for a minute
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if not has_gpu():  # it would probe the CPU, then compile an extension that only inference uses
+        deepspeed.ops.__compatible_ops__ = {}
     deepspeed.init_distributed("nccl" if has_gpu() else "gloo", verbose=False)
     exits.state.started = True
     return device
