@@ -10,7 +10,7 @@ The reward is all or nothing. Paying for each test passed would teach the model 
 examples in the statement, or the commonest answer.
 
 A model in training tries everything, and is pushed towards whatever gets paid. So its programs
-run in a sandbox (docs/sandbox.md) that sees a test's input and never the expected output. They
+run in a sandbox (docs/grading.md) that sees a test's input and never the expected output. They
 can only hand back an answer as plain data, which is checked where they cannot reach.
 """
 

@@ -17,7 +17,9 @@ from plumbing.storage.stored import read_log
 from plumbing.training import metrics
 
 EXAMPLES = ROOT / "docs/examples"
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+MANUAL = [README, *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md"]
 PRINTED = ["reverse_task.py", "number_task.py"]
 
 
@@ -59,10 +61,48 @@ def test_the_docs_name_every_example():
     assert [path.name for path in EXAMPLES.glob("*.*") if path.name not in text] == []
 
 
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """The file and the anchor, or "", of each link that stays in the project."""
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_link_leads_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for path, anchor in links(page):
+        assert path.exists()
+        assert not anchor or anchor in anchors(path), f"{path.name} has no #{anchor}"
+
+
+def test_the_readme_links_to_every_page_and_some_page_shows_every_image():
+    assert set(MANUAL) - {path for path, _ in links(README)} == {README}
+    linked = {path for page in PAGES for path, _ in links(page)}
+    assert set(ROOT.glob("docs/images/*")) - linked == set()
+
+
+def test_every_page_that_the_code_names_is_there():
+    paths = [*ROOT.glob("*.py"), *ROOT.glob("*.toml"), *ROOT.glob("*.txt"), ROOT / "Makefile"]
+    for folder in ("plumbing", "checks", "benchmarks", "docs/examples"):
+        for suffix in ("py", "toml", "sh", "diff"):
+            paths += (ROOT / folder).rglob(f"*.{suffix}")
+    for path in paths:
+        for name in re.findall(r"docs/\w+\.md", path.read_text()):
+            assert (ROOT / name).exists(), path
+
+
+def test_the_manual_keeps_to_its_word_limit():
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 15_400
 
 
 def test_the_trainer_keeps_to_its_line_limit():

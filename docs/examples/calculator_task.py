@@ -1,5 +1,8 @@
 """Long multiplication with a calculator, for a model that writes <tool_call>, as Qwen's do.
 
+Its chat template must take tools, as Qwen2.5-Instruct's does: one that would leave them out is
+refused. In a prompt, an earlier `assistant` message may have `tool_calls` and no content.
+
 Give this file as --task and as --data, with `--stop "</tool_call>" --max-turns 3`.
 """
 

@@ -3,7 +3,7 @@
     python docs/examples/easy.py TASK FOLDER      # math, code, wordle or wordle-short
 
 FOLDER gets problems.jsonl and demos.jsonl. A demonstration shows only a reply's form: its operator
-or its guess is random. docs/learning.md has the commands and results.
+or its guess is random. easy.sh trains on them, and docs/results.md has the results.
 """
 
 import json

@@ -1,6 +1,7 @@
 """A judge ranks each group's replies. It is any server with OpenAI's chat API, such as vllm serve.
 
 Give this file as --task and as --data, with `--task-args url=URL/v1 judge=MODEL`.
+Ranks always average 0.5, so there is nothing to evaluate: add `--eval-every 0`.
 """
 
 import json

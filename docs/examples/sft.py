@@ -2,8 +2,10 @@
 
     python docs/examples/sft.py demos.jsonl --model MODEL --out warm --steps 30 --lr 1e-4
 
-Each row has `messages`, a chat. The trainer's flags for the model and the optimizer apply, and
---out becomes a folder for --model.
+Each row has `messages`, a chat, and only the assistant's tokens carry loss. Write a thought or a
+tool call as the reply's text. A repeated row counts once. The trainer's flags for the model and the
+optimizer apply, with --prompts-per-step chats a step. It runs on one device, evaluates nothing, and
+saves at the end: --out becomes a folder for --model.
 
 This is GRPO with the sampling taken out. A demonstration is an episode whose advantage is 1, so
 the loss  -(A * logp)  is just  -logp,  the cross-entropy of the replies.

@@ -1,4 +1,4 @@
-"""Estimate a run's GPU memory from the model's config alone. docs/memory.md says how."""
+"""Estimate a run's GPU memory from the model's config alone. docs/models.md says how."""
 
 import math
 from dataclasses import dataclass

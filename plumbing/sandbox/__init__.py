@@ -1,4 +1,4 @@
-"""Run untrusted Python programs on this machine, isolated and within limits (docs/sandbox.md).
+"""Run untrusted Python programs on this machine, isolated and within limits (docs/grading.md).
 
 trainer ── workers.py ──> warden.py ── isolation.py ──> runner.py, which becomes the program
 

@@ -1,8 +1,15 @@
-# Every arm of docs/multiplication.md, on 64 episodes a step. It needs maxrl.diff and pass-at-k.diff.
+# Every arm of study.sh, on 64 episodes a step. It needs maxrl.diff and pass-at-k.diff.
 #
 #     bash docs/examples/multiplication/arms.sh FOLDER STEPS RESAMPLED_STEPS FLAG...
 #
 # A step that resamples takes more episodes, so that arm gets fewer steps. Run it again to resume.
+#
+# On an H100, which we have not tried, this runs the arms with Qwen2.5-3B on the real puzzles. We
+# estimate 40 minutes and 40 GiB of disk for each of its 18 runs, so 720 GiB in all. To start from a
+# supervised model, add --model.
+#
+#     SEEDS="0 1 2" bash docs/examples/multiplication/arms.sh runs/arms 300 144 \
+#       --recipe countdown --save-every 0
 set -e
 folder=$1 steps=$2 resampled_steps=$3 flags=("${@:4}")
 

@@ -1,4 +1,4 @@
-"""Write Countdown puzzles whose two kinds look alike, for docs/multiplication.md.
+"""Write Countdown puzzles whose two kinds look alike, for study.sh.
 
     python docs/examples/multiplication/puzzles.py FOLDER
 
