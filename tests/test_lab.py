@@ -1,8 +1,11 @@
 """docs/lab.ipynb: a shrunk copy runs, and its checks tell right answers from wrong ones."""
 
+import inspect
 import io
 import json
 import re
+import subprocess
+import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -162,3 +165,29 @@ def test_the_map_names_the_scripts_sections_and_the_links_lead_somewhere():
     assert set(re.findall(r"\| (\d+\. [^|]+) \|", PROSE)) == set(sections)
     links = re.findall(r"\]\(([^)#]+)\)", PROSE)
     assert links and all((DOCS / link).exists() for link in links)
+
+
+def test_the_labs_requirements_name_every_library_that_its_imports_need():
+    code = (
+        "import sys, lab_checks, lab_figures; sys.path.insert(0, '..'); import nano_grpo; "
+        "print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=DOCS, text=True).split()
+    paths = [DOCS / "lab_checks.py", DOCS / "lab_figures.py", Path(grpo.__file__)]
+    for module in loaded:
+        if module.startswith("plumbing"):
+            path = DOCS.parent / module.replace(".", "/")
+            paths.append(path / "__init__.py" if path.is_dir() else path.with_suffix(".py"))
+    source = "\n".join(path.read_text() for path in paths)
+    imported = set(re.findall(r"(?m)^(?:import|from(?= \S+ import)) (\w+)", source))
+    listed = (DOCS / "lab-requirements.txt").read_text().replace("-", "_").splitlines()
+    assert imported - sys.stdlib_module_names - set(listed) == {"plumbing"}
+
+
+def test_the_labs_loop_makes_the_scripts_calls_in_the_scripts_order():
+    def calls(source):
+        loop = source.partition("    for step in range(")[2]
+        return re.findall(r"\b(next_groups|assign_\w+|update)\(", loop)
+
+    wanted = ["next_groups", "assign_advantages", "assign_weights", "update"]
+    assert calls("".join(CODE["train"]["source"])) == calls(inspect.getsource(grpo.train)) == wanted
