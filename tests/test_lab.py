@@ -181,7 +181,7 @@ def test_the_labs_requirements_name_every_library_that_its_imports_need():
     source = "\n".join(path.read_text() for path in paths)
     imported = set(re.findall(r"(?m)^(?:import|from(?= \S+ import)) (\w+)", source))
     listed = (DOCS / "lab-requirements.txt").read_text().replace("-", "_").splitlines()
-    assert imported - sys.stdlib_module_names - set(listed) == {"plumbing"}
+    assert imported - sys.stdlib_module_names - set(listed) == {"nano_grpo", "plumbing"}
 
 
 def test_the_labs_loop_makes_the_scripts_calls_in_the_scripts_order():

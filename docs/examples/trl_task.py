@@ -1,30 +1,4 @@
-"""Train on a TRL project's dataset and reward functions. Give this file as --task and as --data.
-
-Each reward function is called once for a group, from a thread, with `prompts`, `completions`,
-`completion_ids` and your columns. There is no `trainer_state`, and a reward model is not supported.
-Parts are logged after weighting. Put the name of your 0-or-1 function in ACCURACY: it is logged as
-`correct`, and `correct_extra` holds the rest of its weight.
-
-Our defaults differ: --kl-coef is 0.001 and not 0, the learning rate falls only with --decay-steps,
-and some problems are held out unless you pass --holdout 0. A `prompt` that is plain text becomes a
-user's message, in the model's chat template. Keep your flags in a file, with --recipe FILE.toml.
-
-    GRPOConfig                                           Here
-    num_generations                                      --group-size
-    per_device_train_batch_size * GPUs                   --prompts-per-step * --group-size
-        * gradient_accumulation_steps
-    steps_per_generation / gradient_accumulation_steps   --steps-per-sample
-    temperature, seed, max_grad_norm                     the flags of the same names
-    max_completion_length, max_steps                     --max-tokens, --steps
-    learning_rate, beta                                  --lr, --kl-coef
-    epsilon, epsilon_high                                --clip-low, --clip-high
-    num_iterations                                       --updates-per-step
-    loss_type "dapo", "grpo", "dr_grpo"                  --average token, episode, constant
-    loss_type "cispo"                                    --loss cispo
-    scale_rewards="none"                                 --no-scale-advantages
-    mask_truncated_completions                           --mask-truncated
-    peft_config                                          --lora-rank, --lora-alpha
-"""
+"""Train on a TRL project's dataset and reward functions. Give this file as --task and as --data."""
 
 import asyncio
 import inspect
