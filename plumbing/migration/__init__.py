@@ -1,6 +1,6 @@
 """Open the runs of earlier formats. Only storage/stored.py calls this.
 
-    records.py   their config, logs and checkpoints, brought up to date in memory
+    records.py   their config, logs and checkpoints, brought up to date in memory (absent.toml)
     rebuild.py   format 1's problems, which it did not store, rebuilt once and added to the folder
     reader.py    the program that reads those problems, with dca1c2f's code
 
@@ -9,6 +9,7 @@ only in that a checkpoint has a queue in place of a TrainState. Nothing that a r
 changed, so it can still open the run until we resume it.
 """
 
+# ruff: noqa: F401
 from plumbing.migration.rebuild import migrate
 from plumbing.migration.records import (
     WITH_SAVED_CODE,
@@ -20,15 +21,3 @@ from plumbing.migration.records import (
     own_edits,
     put_back,
 )
-
-__all__ = [
-    "WITH_SAVED_CODE",
-    "current_config",
-    "current_log",
-    "current_state",
-    "is_format_1",
-    "migrate",
-    "old_row_name",
-    "own_edits",
-    "put_back",
-]
