@@ -1,9 +1,11 @@
 """From flags and recipes to a Config, for the stock Config and for forks of it."""
 
 import re
-from dataclasses import field, fields, make_dataclass
+from dataclasses import dataclass, field, fields, make_dataclass, replace
+from pathlib import Path
 
 import pytest
+from helpers import weightless_run
 
 import nano_grpo as grpo
 from plumbing.messages import UserError, flag
@@ -127,8 +129,93 @@ def test_a_stop_string_typed_in_a_shell_gets_its_line_breaks(typed, meant):
         ("--clip-high 0.3 --tied resample", []),
         ("--lora-alpha 8 --eval-every 0 --eval-samples 4", ["--lora-alpha", "--eval-samples"]),
         ("--recipe math-cispo", []),
+        ("--recipe math --loss cispo", []),
     ],
 )
 def test_the_start_names_each_flag_that_was_set_and_cannot_act(capsys, flags, idle):
-    settings.parse(grpo.Config, f"--task math --dry-run {flags}".split())
+    settings.parse(grpo.Config, f"--task countdown --dry-run {flags}".split())
     assert re.findall(r"(\S+) has no effect", capsys.readouterr().out) == idle
+
+
+# ---- A resume ----
+
+
+@pytest.fixture
+def begin(tiny, tmp_path, monkeypatch):
+    """Store a run, and then upgrade to a release whose recipes are other. -> a resume's parser."""
+    monkeypatch.chdir(tmp_path)
+    Path("sums.csv").write_text(
+        "problem,answer\n" + "".join(f"{n} + 1?,{n + 1}\n" for n in range(9))
+    )
+    old = f'[math]\ntask = "math"\nmodel = "{tiny}"\ndata = "sums.csv"\nlr = 0.1\nsteps = 7\n'
+    longer = '[longer]\nlike = "math"\nmax_tokens = 2000\n'
+    monkeypatch.setattr(settings, "RECIPES", Path("ours.toml"))
+    monkeypatch.setattr(settings, "check_gpu", lambda model: None)
+
+    def parse(flags, config_class=grpo.Config):
+        return settings.parse(config_class, [*flags.split(), "--resume"])
+
+    def store(flags, step=2):
+        settings.RECIPES.write_text(old + longer)
+        cfg = parse(flags)
+        with weightless_run(cfg) as run:
+            if step:
+                run.save(step)
+        settings.RECIPES.write_text(old.replace("0.1", "0.2") + 'tied = "resample"\n' + longer)
+        return cfg, parse
+
+    return store
+
+
+@pytest.mark.parametrize("flags", ["--task math", "--recipe math --seed 1", "--recipe longer"])
+def test_the_same_command_resumes_with_the_same_settings_after_an_upgrade(begin, flags, capsys):
+    cfg, resume = begin(flags)
+    assert resume(flags) == cfg == resume(f"--out {cfg.out}")
+    assert "keeps --tied 'skip'. A new one would have 'resample'." in capsys.readouterr().out
+    assert resume(f"{flags} --out elsewhere").tied == "resample"
+
+
+def test_a_new_default_or_setting_does_not_change_a_resume(begin):
+    @dataclass(frozen=True)
+    class Later(grpo.Config):
+        clip_high: float = 0.3
+        bonus: float = 0.0
+        notes: Path = Path("notes")
+
+    cfg, resume = begin("--task math")
+    settings.RECIPES.write_text(settings.RECIPES.read_text().replace("steps = 7", "bonus = 1.0"))
+    later = resume("--task math", Later)
+    assert vars(later) == vars(cfg) | {"bonus": 0.0, "notes": Path("notes")}
+
+
+def test_a_typed_flag_changes_a_resume_and_one_left_out_does_not(begin):
+    cfg, resume = begin("--task math --kl-coef 0.5 --thinking")
+    again = resume("--task math --tied=resample --no-thinking --eval_by level")
+    assert again == replace(cfg, tied="resample", thinking=False, eval_by=("level",))
+
+
+def test_another_recipe_changes_only_what_sets_the_two_apart(begin):
+    cfg, resume = begin("--recipe longer --out run")
+    assert resume("--recipe math --out run") == replace(cfg, recipe="math", max_tokens=1024)
+
+
+@pytest.mark.parametrize(
+    ("text", "changes"),
+    [
+        ('like = "math"\nsteps = 9', {}),
+        ('like = "math"\nsteps = 11\ntied = "drop"', {"steps": 11, "tied": "drop"}),
+        ('like = "math"', {"steps": 7}),
+        ('like = "longer"\nsteps = 9', {"max_tokens": 2000}),
+    ],
+)
+def test_an_edit_to_a_users_recipe_changes_a_resume_and_one_to_ours_does_not(begin, text, changes):
+    Path("mine.toml").write_text('like = "math"\nsteps = 9')
+    cfg, resume = begin("--recipe mine.toml")
+    Path("mine.toml").write_text(text)
+    assert resume("--recipe mine.toml") == replace(cfg, **changes)
+
+
+def test_a_run_that_never_took_a_step_starts_from_the_command_alone(begin):
+    _, resume = begin("--task math --micro-batch-tokens 99999", step=0)
+    again = resume("--task math")
+    assert (again.micro_batch_tokens, again.tied) == (8192, "resample")

@@ -20,6 +20,10 @@ from plumbing.training.tasks import BUILT_IN, Task
 READING = ("max_prompt_tokens", "max_model_len", "eval_data", "eval_limit")  # they choose rows
 
 
+def has_trained(run: Path) -> bool:
+    return bool(checkpoints(run)) or any(row["step"] for row in read_log(run))
+
+
 class Resume:
     """Making one raises if `cfg` cannot continue the run in its --out."""
 
@@ -99,8 +103,7 @@ class Resume:
 
     def _start_afresh(self) -> None:
         path = self.stored.path
-        has_trained = any(row["step"] for row in read_log(path))
-        if has_trained and self.rules_changed:
+        if has_trained(path) and self.rules_changed:
             raise UserError(
                 f"{path} holds the logs of another experiment, with no checkpoint to resume: "
                 f"{'; '.join(self.rules_changed)}. Choose another --out."

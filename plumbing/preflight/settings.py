@@ -1,4 +1,4 @@
-"""From a command line to a checked Config: the defaults, then the recipe, then the flags."""
+"""From a command line to a checked Config: the defaults and a recipe, or a run, then the flags."""
 
 import argparse
 import json
@@ -17,6 +17,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from plumbing import install_cpu
 from plumbing.messages import UserError, choices, flag, say
 from plumbing.preflight import effects, idle_flags
+from plumbing.preflight.resume import has_trained
+from plumbing.storage import record
 from plumbing.storage.stored import StoredRun
 from plumbing.training import process
 from plumbing.training.modules import ROOT
@@ -81,9 +83,9 @@ def _own_table(path: Path) -> dict[str, Any]:
 
 
 def recipes(own: str = "") -> dict[str, dict[str, Any]]:
-    """Each recipe's settings, with those of the one that it is `like`. `own` is a user's file."""
+    """Each recipe's settings, with those of the one that it is `like`. `own` may be a .toml."""
     tables = _tables(RECIPES)
-    if own:
+    if own.endswith(".toml"):
         tables[own] = _own_table(Path(own))
     found: dict[str, dict[str, Any]] = {}
     for name, table in tables.items():
@@ -96,7 +98,7 @@ def recipes(own: str = "") -> dict[str, dict[str, Any]]:
 
 def recipe(config_class: type, name: str) -> dict[str, Any]:
     """The settings of one of our recipes or of a .toml file, each of its field's type."""
-    known, types = recipes(name if name.endswith(".toml") else ""), get_type_hints(config_class)
+    known, types = recipes(name), get_type_hints(config_class)
     if name not in known:
         raise UserError(f"There is no recipe named {name}. {choices(name, [*known, 'FILE.toml'])}")
     values = {}
@@ -154,44 +156,58 @@ def check_gpu(model: str) -> None:
         )
 
 
-def _starting_values(config_class: type, argv: list[str], typed: set[str]) -> dict[str, Any]:
-    """What the flags override: a recipe's settings, or those of the run that is to continue."""
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("--task", "--recipe", "--out"):
-        early.add_argument(name, nargs="?")
-    given, _ = early.parse_known_args(argv)
-    task = task_name(given.task or "")
-    if given.recipe or task in BUILT_IN:
-        return recipe(config_class, given.recipe or task)
-    if "resume" not in typed or not given.out:
-        return {}
-    run, own_task = Path(given.out), Path(given.task) if given.task else None
-    if own_task and not own_task.resolve().is_relative_to(run.resolve()):
-        return {}
-    return StoredRun(run).settings(typed)
+def _recipe_edits(run: StoredRun, name: str) -> set[str]:
+    """The settings in which this recipe differs from the run's, or from its copy of a file."""
+    before = run.config["recipe"]
+    if before.endswith(".toml") and before in run.config["code"]:
+        before = str(run.path / "source" / run.config["code"][before]["copy"])
+    then = recipes(before if Path(before).exists() else "").get(before, {})
+    now = recipes(name)[name]
+    return {key for key in then | now if then.get(key) != now.get(key)}
+
+
+def _as_stored(cfg: Any, chosen: set[str]) -> Any:
+    """A run keeps each setting that the user has not chosen: a release may change the recipe."""
+    run = StoredRun(Path(cfg.out))
+    if "recipe" in chosen:
+        chosen = chosen | _recipe_edits(run, cfg.recipe)
+    stored = record.defaults(cfg) | run.settings(chosen)
+    kept = {}
+    for name, fresh in json.loads(json.dumps(asdict(cfg), default=str)).items():
+        is_chosen = name in chosen or f"no_{name}" in chosen or name in ("out", "resume")
+        if not is_chosen and stored.get(name, fresh) != fresh:
+            kept[name] = stored[name]
+            if cfg.recipe:
+                say(f"The run keeps {flag(name)} {stored[name]!r}. A new one would have {fresh!r}.")
+    return from_values(type(cfg), vars(cfg) | kept)
 
 
 def parse(config_class: type, argv: Sequence[str] | None = None) -> Any:
     argv = list(sys.argv[1:] if argv is None else argv)
-    typed = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word[:2] == "--"}
-    values = _starting_values(config_class, argv, typed)
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for option in ("--task", "--recipe"):
+        early.add_argument(option, nargs="?")
+    given, _ = early.parse_known_args(argv)
+    task = task_name(given.task or "")
+    values = recipe(config_class, given.recipe or task) if given.recipe or task in BUILT_IN else {}
     cfg = tyro.cli(config_class, args=argv, default=from_values(config_class, values))
 
-    if not cfg.task:
-        raise UserError(f"Give a --task or a --recipe. The recipes are: {', '.join(recipes())}.")
+    typed = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word[:2] == "--"}
+    chosen = typed.union(_own_table(Path(cfg.recipe)) if cfg.recipe.endswith(".toml") else ())
     if "stop" in typed:
         cfg = replace(cfg, stop=tuple(map(typed_stop, cfg.stop)))
-    if not cfg.out:
+    if cfg.task and not cfg.out:
         name = Path(cfg.recipe).name.removesuffix(".toml") or task_path(cfg.task).stem
         cfg = replace(cfg, out=f"runs/{name}")
+    if cfg.resume and cfg.out and (not cfg.task or has_trained(Path(cfg.out))):
+        cfg = _as_stored(cfg, chosen)
+    if not cfg.task:
+        raise UserError(f"Give a --task or a --recipe. The recipes are: {', '.join(recipes())}.")
     check_settings(cfg)
-    chosen = set(typed)
-    if "recipe" in typed and cfg.recipe.endswith(".toml"):
-        chosen.update(_own_table(Path(cfg.recipe)))
     idle_flags.mention(asdict(cfg), chosen)
 
     if not cfg.dry_run:
         check_installation()
-        if "model" not in typed and "format_version" not in values:
+        if "model" not in typed and (given.task or given.recipe):
             check_gpu(cfg.model)
     return cfg
