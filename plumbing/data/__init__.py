@@ -36,7 +36,7 @@ class Data:
         self.eval_sets: dict[str, list[Problem]] = {}
         self.dropped: dict[str, Counter[str]] = {}  # by set, then by reason
         self.example: list[int] = []  # the first prompt's tokens
-        self._levels: list[list[int]] = []  # a curriculum's easy, medium and hard problems
+        self._curriculum: curriculum.Curriculum | None = None
         self._limit = min(cfg.max_prompt_tokens, cfg.max_model_len - 1)  # of a first prompt
 
     @classmethod
@@ -188,21 +188,21 @@ class Data:
                 "--curriculum leaves no problem: each is always solved or has no pass rate. "
                 f"Run eval.py on {self._cfg.data}, or pass --curriculum ''."
             )
-        if levels != self._levels:
-            self._levels = levels
+        if not self._curriculum or levels != self._curriculum.levels:
             easy, medium, hard = map(len, levels)
             say(
                 f"Curriculum: {easy:,} easy, {medium:,} medium and {hard:,} hard problems. Dropped:"
                 f" {found.count(1):,} always solved, {found.count(None):,} with no pass rate."
             )
+        count, seed, steps = self._cfg.prompts_per_step, self._cfg.seed, self._cfg.steps
+        self._curriculum = curriculum.Curriculum(levels, count, seed, steps, Path(self._cfg.out))
 
     def draw(self, batch: int, step: int | None = None) -> list[Problem]:
         """Batch 1, 2 and so on, without end. A curriculum follows `step`, by default the same."""
-        count, seed, steps = self._cfg.prompts_per_step, self._cfg.seed, self._cfg.steps
-        if self._levels:
-            progress = (min(step or batch, steps) - 1) / max(1, steps - 1)
-            drawn = curriculum.by_difficulty(self._levels, count, seed, batch, progress)
+        if self._curriculum:
+            drawn = self._curriculum.draw(batch, step or batch)
         else:
+            count, seed = self._cfg.prompts_per_step, self._cfg.seed
             drawn = order.shuffled(len(self.train), count, seed, batch)
         return [self.train[number] for number in drawn]
 
