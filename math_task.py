@@ -25,7 +25,8 @@ def build_prompt(problem: dict, replies: Sequence[str] = ()) -> list[dict[str, s
     if replies:
         return []
     system = [{"role": "system", "content": problem["system"]}] if problem.get("system") else []
-    return [*system, {"role": "user", "content": f"{problem['problem']}\n\n{INSTRUCTION}"}]
+    gap = "\n\n" if problem.get("blank_line", True) else "\n"  # --task-args blank_line=false
+    return [*system, {"role": "user", "content": f"{problem['problem']}{gap}{INSTRUCTION}"}]
 
 
 def reward(problem: dict, replies: Sequence[str]) -> dict[str, float]:

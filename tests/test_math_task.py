@@ -340,6 +340,8 @@ def test_prompt_is_the_problem_then_the_instruction():
         {"role": "user", "content": f"What is 1+1?\n\n{instruction}"}
     ]
     assert math_task.build_prompt(problem, ["2"]) == []
+    (message,) = math_task.build_prompt(problem | {"blank_line": False})
+    assert message["content"] == f"What is 1+1?\n{instruction}"
 
 
 def test_a_rows_system_message_comes_first():

@@ -74,6 +74,15 @@ def add_a_reward_that_a_random_model_can_earn():
         return made
 
     grpo.Sampler.params = ending_soon
+    fill = grpo.Queue.fill
+
+    def with_a_tie(queue, *args):  # in the run's first group
+        is_first = not queue.draws
+        fill(queue, *args)
+        for episode in queue.groups[0] if is_first else []:
+            episode.reward, episode.lengths = 0.0, [1]
+
+    grpo.Queue.fill = with_a_tie
 
 
 def test_the_recipes_are_the_thirteen():
@@ -83,8 +92,10 @@ def test_the_recipes_are_the_thirteen():
     )
 
 
-# With a tiny model, countdown-16gb is countdown-24gb.
-@pytest.mark.parametrize("recipe", sorted(settings.recipes().keys() - {"countdown-16gb"}))
+TELESCOPE = "countdown-long math math-evals math-dapo17k math-deepscaler wordle code".split()
+
+
+@pytest.mark.parametrize("recipe", sorted(settings.recipes()))
 def test_each_recipe_takes_real_steps(recipe, tiny, tmp_path):
     flags = [*local_flags(recipe, tmp_path), "--model", tiny, "--out", tmp_path / "run"]
     flags += ["--steps", 2, "--prompts-per-step", 2, "--group-size", 4, "--max-tokens", 16]
@@ -94,16 +105,29 @@ def test_each_recipe_takes_real_steps(recipe, tiny, tmp_path):
     start, *steps = read_log(tmp_path / "run")
     assert [row["step"] for row in steps] == [1, 2]
     assert all(row["grad_norm"] > 0 for row in steps)
-    assert [row["staleness"] for row in steps] == [0, recipe == "countdown-fast"]
+    resamples, values = recipe in TELESCOPE, settings.recipes()[recipe]
+    assert (steps[0]["tied_frac"] > 0, steps[0]["sampled_groups"] > 2) == (True, resamples)
+    is_stale = resamples or "steps_per_sample" in values  # a step takes what the last one left
+    assert [row["staleness"] > 0 for row in steps] == [False, is_stale]
     assert all(row["logprob_gap"] < 1e-4 for row in steps if not row["staleness"])
     assert "eval/holdout/correct" in start and "reward/correct" in steps[0]
-    assert (tmp_path / "run/adapter").exists() == ("lora_rank" in settings.recipes()[recipe])
+    assert (tmp_path / "run/adapter").exists() == ("lora_rank" in values)
     if recipe == "math-evals":
         assert "eval/math500/correct" in start and "1 (in an evaluation set)" in output
     if recipe == "math-cispo":
         assert "like a problem of math500" in output and "Curriculum: 0 easy, 0 medium" in output
         assert {row["pass_rate"] for row in read_lines(tmp_path / "run/pass_rates.jsonl")} == {0}
+        assert re.search(r"\?\nPlease", read_lines(tmp_path / "run/episodes.jsonl")[0]["text"])
         assert [row["lr"] for row in steps] == pytest.approx([2e-6, 4e-6], rel=0.05)
+
+
+def test_a_recipe_that_resamples_goes_on_when_every_group_ties(tiny, tmp_path):
+    flags = [*local_flags("math", tmp_path), "--model", tiny, "--out", tmp_path / "run"]
+    flags += ["--steps", 1, "--prompts-per-step", 2, "--group-size", 2, "--max-tokens", 4]
+    assert "Step 1 trains on 0 of 2 groups" in train(*flags, "--eval-every", 0).output
+    (row,) = read_log(tmp_path / "run")
+    assert (row["sampled_groups"], row["tied_frac"]) == (16, 1) and "grad_norm" not in row
+    assert (tmp_path / "run/model/model.safetensors").exists()
 
 
 @pytest.mark.parametrize("recipe", sorted(settings.recipes().keys() - {"countdown-cpu"}))

@@ -30,7 +30,7 @@ from helpers import (
     untimed_metrics,
 )
 from launch import ROOT, launch
-from release.write_dca1c2f import forked, write_rows
+from release.write_dca1c2f import COMMON, RUNS, forked, write_rows
 
 import code_task
 import nano_grpo as grpo
@@ -38,6 +38,8 @@ from checks.tiny import tiny_model, tiny_tokenizer
 from plumbing.data import Data
 from plumbing.messages import UserError
 from plumbing.migration import migrate, reader, rebuild
+from plumbing.preflight import settings
+from plumbing.preflight.resume import Resume
 from plumbing.storage.stored import StoredRun, read_config, read_log
 from plumbing.training import files, models
 from plumbing.training.format import EPISODES, METRICS, PASS_RATES, PROBLEMS
@@ -109,6 +111,13 @@ def assert_scored_as_logged(run, scores):
 # ---- Resuming and scoring ----
 
 
+FIRST_MATH_RUN = (  # as in release/write_69026fc.py, which only that release can import
+    "--task math --data sums.jsonl --overlong-tokens 8 --weight-decay 0.1 --model tiny "
+    "--prompts-per-step 3 --group-size 4 --max-tokens 8 --max-model-len 512 --lr 3e-3 "
+    "--kl-coef 0.05 --eval-every 2 --save-every 2 --holdout 4"
+)
+
+
 def fork_the_reader():
     """That saves importing torch and transformers again. The tests without it start a real one."""
     run = subprocess.run
@@ -135,7 +144,11 @@ def fork_the_reader():
 def test_a_released_run_resumes_to_the_same_weights(case, tmp_path):
     release, name = case.split("/")
     home = unpack(release, tmp_path)
-    succeed("nano_grpo", f"--out runs/{name} --resume --steps 4", home, before=fork_the_reader)
+    flags = f"--out runs/{name} --resume --steps 4"
+    if name == "full":  # the command that began it, whose recipe now resamples
+        flags = f"{FIRST_MATH_RUN} {flags}"
+    job = succeed("nano_grpo", flags, home, before=fork_the_reader)
+    assert ("The run keeps --tied 'skip'" in job.output) == (name == "full")
     assert_continued_as_the_release_did(home / "runs" / name, home / "expected" / name)
     assert "turns" in read_log(home / "runs" / name, EPISODES)[0]
 
@@ -260,6 +273,17 @@ def test_a_run_of_format_2_is_scored_and_resumes_to_the_same_weights(name, tmp_p
         succeed(trainer, f"--out runs/{name} --resume", home)
     succeed(trainer, f"--out runs/{name} --resume --steps 4", home)
     assert_continued_as_the_release_did(run, home / "expected" / name)
+
+
+@pytest.mark.parametrize("release", ["dca1c2f", "b0a833d"])
+def test_a_released_runs_own_command_resumes_it_though_its_recipe_has_changed(
+    release, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(unpack(release, tmp_path))
+    flags = f"{COMMON} {RUNS['full']} --steps 2 --out runs/full".split()
+    new, resumed = (settings.parse(grpo.Config, flags + more) for more in ([], ["--resume"]))
+    assert (new.eval_temperature, resumed.eval_temperature) == (0.3, 1.0)
+    assert Resume(resumed, Path("nano_grpo.py")).changed == {}
 
 
 def test_a_queue_of_format_2_is_dropped_if_the_users_reward_has_been_edited(tmp_path):
@@ -454,5 +478,5 @@ def test_a_released_example_trains(name, brief, tmp_path, monkeypatch):
     verdict = {"choices": [{"message": {"content": "[1, 0, 3, 2]"}}]}
     response = SimpleNamespace(json=lambda: verdict, raise_for_status=lambda: None)
     monkeypatch.setattr("requests.post", lambda *_, **__: response)
-    settings = {"task": f"{name}_task.py", "data": f"{name}_task.py"} | EXAMPLES[name]
-    assert_trains(config(brief, **settings, **SMALL))
+    values = {"task": f"{name}_task.py", "data": f"{name}_task.py"} | EXAMPLES[name]
+    assert_trains(config(brief, **values, **SMALL))
