@@ -55,9 +55,15 @@ def build_prompt(problem: dict[str, Any], replies: Sequence[str] = ()) -> list[d
     return [*messages, ask(problem["nums"], problem["target"]), prefill]
 
 
-def reward(problem: dict[str, Any], replies: Sequence[str]) -> dict[str, float]:
+def reward(problem: dict, replies: Sequence[str], episode: Any = None) -> dict[str, float]:
     reply = replies[-1].strip()
-    return {"format": _format(reply), "correct": float(_solves(problem, _first_answer(reply)))}
+    answer = _first_answer(reply)
+    # Training pays only for the bare expression that the prompt asks for. But a score also counts
+    # "9 + 8 = 17", or a model would seem to learn arithmetic by learning to leave that off.
+    expression, _, result = answer.partition("=")
+    if episode and episode.evaluating and result.strip() == str(problem["target"]):
+        answer = expression
+    return {"format": _format(reply), "correct": float(_solves(problem, answer))}
 
 
 def _format(reply: str) -> float:

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from countdown_task import build_prompt, reward
@@ -42,6 +44,31 @@ def test_arithmetic_that_misuses_the_numbers_or_misses_the_target_is_wrong(answe
 )
 def test_an_answer_that_is_not_arithmetic_gets_half_the_format(answer):
     assert score(answer, [2, 3], 8) == {"format": 0.5, "correct": 0}
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_right"),
+    [
+        (" 69 + 69 - 67 = 71 ", True),
+        ("69+69-67=71", True),
+        ("69 + 69 - 67 = 72", False),
+        ("69 + 69 + 67 = 71", False),
+        ("69 + 69 + 67 = 205", False),
+        ("69 + 69 - 67 = 70 = 71", False),
+        ("69 + 69 - 67 = 71 + 1", False),
+        ("69 + 69 - 67 =", False),
+        ("71 = 71", False),
+        ("= 71", False),
+    ],
+)
+def test_an_equals_sign_and_the_target_count_in_a_score_and_not_in_training(answer, is_right):
+    problem, reply = (
+        {"nums": [67, 69, 69], "target": 71},
+        f"<think></think><answer>{answer}</answer>",
+    )
+    for evaluating in (False, True):
+        parts = reward(problem, [reply], SimpleNamespace(evaluating=evaluating))
+        assert parts == {"format": 0.5, "correct": is_right and evaluating}
 
 
 @pytest.mark.parametrize(

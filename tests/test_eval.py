@@ -214,7 +214,8 @@ def test_math_table_follows_the_published_protocol(engine, tiny, tmp_path, capsy
     assert engine.calls[0][2].max_model_len == 5120
     said = capsys.readouterr().out
     row = next(line for line in said.splitlines() if "levels 3-5" in line)
-    assert [cell.split()[0] for cell in row.split("|")[2:5]] == ["75.0", "21.0", "55.2"]
+    assert [cell.split()[0] for cell in row.split("|")[2:6]] == ["75.0", "21.0", "55.2", "59.0"]
+    assert "published base" in said and "27.3 at step 25" in " ".join(said.split())
     assert "published step 200" in said and "departs" not in said
     assert "gained-and-lost" not in said  # only a run has that file
 
