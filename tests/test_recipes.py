@@ -105,7 +105,9 @@ def test_each_recipe_takes_real_steps(recipe, tiny, tmp_path):
     start, *steps = read_log(tmp_path / "run")
     assert [row["step"] for row in steps] == [1, 2]
     assert all(row["grad_norm"] > 0 for row in steps)
-    resamples, values = recipe in TELESCOPE, settings.recipes()[recipe]
+    values = settings.recipes()[recipe]
+    resamples = values.get("tied") == "resample"
+    assert resamples or recipe not in TELESCOPE
     assert (steps[0]["tied_frac"] > 0, steps[0]["sampled_groups"] > 2) == (True, resamples)
     is_stale = resamples or "steps_per_sample" in values  # a step takes what the last one left
     assert [row["staleness"] > 0 for row in steps] == [False, is_stale]
