@@ -194,6 +194,12 @@ def test_a_typed_flag_changes_a_resume_and_one_left_out_does_not(begin):
     assert again == replace(cfg, tied="resample", thinking=False, eval_by=("level",))
 
 
+def test_how_a_run_is_watched_follows_the_command_unless_that_gives_only_the_folder(begin):
+    cfg, resume = begin("--task math --wandb project --gpu-gib 24")
+    assert resume("--task math") == replace(cfg, wandb="", gpu_gib=None)
+    assert resume(f"--out {cfg.out}") == cfg
+
+
 def test_another_recipe_changes_only_what_sets_the_two_apart(begin):
     cfg, resume = begin("--recipe longer --out run")
     assert resume("--recipe math --out run") == replace(cfg, recipe="math", max_tokens=1024)

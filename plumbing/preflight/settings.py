@@ -174,8 +174,8 @@ def _as_stored(cfg: Any, chosen: set[str]) -> Any:
     stored = record.defaults(cfg) | run.settings(chosen)
     kept = {}
     for name, fresh in json.loads(json.dumps(asdict(cfg), default=str)).items():
-        is_chosen = name in chosen or f"no_{name}" in chosen or name in ("out", "resume")
-        if not is_chosen and stored.get(name, fresh) != fresh:
+        is_free = cfg.task and effects.effect_of(name) == effects.Effect.NONE  # such as --wandb
+        if not (is_free or {name, f"no_{name}"} & chosen) and stored.get(name, fresh) != fresh:
             kept[name] = stored[name]
             if cfg.recipe:
                 say(f"The run keeps {flag(name)} {stored[name]!r}. A new one would have {fresh!r}.")
