@@ -183,7 +183,7 @@ def test_a_new_default_or_setting_does_not_change_a_resume(begin):
         notes: Path = Path("notes")
 
     cfg, resume = begin("--task math")
-    settings.RECIPES.write_text(settings.RECIPES.read_text().replace("steps = 7", "bonus = 1.0"))
+    settings.RECIPES.write_text(settings.RECIPES.read_text().replace("lr = 0.2", "bonus = 1.0"))
     later = resume("--task math", Later)
     assert vars(later) == vars(cfg) | {"bonus": 0.0, "notes": Path("notes")}
 
@@ -194,9 +194,9 @@ def test_a_typed_flag_changes_a_resume_and_one_left_out_does_not(begin):
     assert again == replace(cfg, tied="resample", thinking=False, eval_by=("level",))
 
 
-def test_how_a_run_is_watched_follows_the_command_unless_that_gives_only_the_folder(begin):
-    cfg, resume = begin("--task math --wandb project --gpu-gib 24")
-    assert resume("--task math") == replace(cfg, wandb="", gpu_gib=None)
+def test_the_steps_and_the_watching_follow_the_command_unless_that_gives_only_the_folder(begin):
+    cfg, resume = begin("--task math --wandb project --gpu-gib 24 --steps 2")
+    assert resume("--task math") == replace(cfg, wandb="", gpu_gib=None, steps=7)
     assert resume(f"--out {cfg.out}") == cfg
 
 

@@ -1,6 +1,6 @@
 """Open the runs of earlier formats. Only storage/stored.py calls this.
 
-    records.py   their config, logs and checkpoints, brought up to date in memory (absent.toml)
+    records.py   their config, logs and checkpoints, brought up to date in memory
     rebuild.py   format 1's problems, which it did not store, rebuilt once and added to the folder
     reader.py    the program that reads those problems, with dca1c2f's code
 

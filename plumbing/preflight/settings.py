@@ -174,7 +174,8 @@ def _as_stored(cfg: Any, chosen: set[str]) -> Any:
     stored = record.defaults(cfg) | run.settings(chosen)
     kept = {}
     for name, fresh in json.loads(json.dumps(asdict(cfg), default=str)).items():
-        is_free = cfg.task and effects.effect_of(name) == effects.Effect.NONE  # such as --wandb
+        # A whole command still says how far to go, as after a short trial, and how to be watched.
+        is_free = cfg.task and (name == "steps" or effects.effect_of(name) == effects.Effect.NONE)
         if not (is_free or {name, f"no_{name}"} & chosen) and stored.get(name, fresh) != fresh:
             kept[name] = stored[name]
             if cfg.recipe:
