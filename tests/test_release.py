@@ -37,7 +37,7 @@ import nano_grpo as grpo
 from checks.tiny import tiny_model, tiny_tokenizer
 from plumbing.data import Data
 from plumbing.messages import UserError
-from plumbing.migration import migrate, reader, rebuild
+from plumbing.migration import reader, rebuild
 from plumbing.storage.stored import StoredRun, read_config, read_log
 from plumbing.training import files, models
 from plumbing.training.format import EPISODES, METRICS, PASS_RATES, PROBLEMS
@@ -275,7 +275,7 @@ def test_a_queue_of_format_2_is_dropped_if_the_users_reward_has_been_edited(tmp_
 
 def refusal(run):
     with pytest.raises(UserError) as caught:
-        migrate(Path(run), Path("own_task.py").resolve(), layout=None)
+        rebuild.migrate(Path(run), Path("own_task.py").resolve(), layout=None)
     assert not Path(run, PROBLEMS).exists()
     return str(caught.value)
 

@@ -8,27 +8,3 @@ The releases 69026fc and dca1c2f wrote format 1. b0a833d wrote format 2, which d
 only in that a checkpoint has a queue in place of a TrainState. Nothing that a release wrote is
 changed, so it can still open the run until we resume it.
 """
-
-from plumbing.migration.rebuild import migrate
-from plumbing.migration.records import (
-    WITH_SAVED_CODE,
-    current_config,
-    current_log,
-    current_state,
-    is_format_1,
-    old_row_name,
-    own_edits,
-    put_back,
-)
-
-__all__ = [
-    "WITH_SAVED_CODE",
-    "current_config",
-    "current_log",
-    "current_state",
-    "is_format_1",
-    "migrate",
-    "old_row_name",
-    "own_edits",
-    "put_back",
-]

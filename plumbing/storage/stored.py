@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from plumbing import migration
 from plumbing.data import Data, packing, python_rows
 from plumbing.messages import UserError, flag
+from plumbing.migration import rebuild, records
 from plumbing.storage import source
 from plumbing.training import logs, models
 from plumbing.training.chat import Chat
@@ -39,12 +39,12 @@ def read_config(run: Path) -> dict[str, Any]:
             f"{run} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade nano-grpo."
         )
-    return migration.current_config(config, run)
+    return records.current_config(config, run)
 
 
 def read_log(run: Path, name: str = METRICS) -> list[dict[str, Any]]:
     rows = logs.read(run / name)
-    return migration.current_log(rows, name, run, read_config(run)) if rows else rows
+    return records.current_log(rows, name, run, read_config(run)) if rows else rows
 
 
 class StoredRun:
@@ -72,8 +72,8 @@ class StoredRun:
         for place in places:
             if place.is_file() and not self.holds(place):
                 return place.resolve()
-        if migration.is_format_1(self.config):
-            command = migration.put_back(self.path, record["copy"], name)
+        if records.is_format_1(self.config):
+            command = records.put_back(self.path, record["copy"], name)
         raise UserError(
             f"{self.path} was made with {record['path']}, which is not here. The run has a copy, "
             f"which runs only when you name it. If you trust it: {command}"
@@ -96,8 +96,8 @@ class StoredRun:
 
     def with_saved_code(self, command: str) -> str:
         """What to tell a user who wants the saved code: `command`, if source/ runs by itself."""
-        if migration.is_format_1(self.config):
-            return migration.WITH_SAVED_CODE
+        if records.is_format_1(self.config):
+            return records.WITH_SAVED_CODE
         return command
 
     def resume_command(self) -> str:
@@ -115,8 +115,8 @@ class StoredRun:
         edited = source.edits(code, self.path, step)
         if "fields" in saved:
             return saved["fields"], edited
-        fields = migration.current_state(saved, state, step, self.path, self.config)
-        return fields, migration.own_edits(edited, self.config["trainer"])
+        fields = records.current_state(saved, state, step, self.path, self.config)
+        return fields, records.own_edits(edited, self.config["trainer"])
 
     def pin_models(self) -> None:
         for name, version in self.config["models"].items():
@@ -146,12 +146,10 @@ class StoredRun:
             return rows
 
         folder = self.path
-        if migration.is_format_1(self.config):
-            folder = migration.migrate(self.path, task.path, task.layout)
+        if records.is_format_1(self.config):
+            folder = rebuild.migrate(self.path, task.path, task.layout)
             self.config = read_config(self.path)
-        train, eval_sets, dropped = packing.unpack(
-            folder / PROBLEMS, rows_of, migration.old_row_name
-        )
+        train, eval_sets, dropped = packing.unpack(folder / PROBLEMS, rows_of, records.old_row_name)
         return Data.stored(cfg, task, chat, train, eval_sets, dropped, refresh_eval, recheck)
 
     def _eval_files(self) -> list[str]:
