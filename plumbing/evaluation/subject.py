@@ -132,17 +132,15 @@ def _pin_start_model(run: StoredRun, new_place: str) -> str:
 
 def of_run(options: Options, stock: ModuleType, argv: Sequence[str]) -> Subject:
     """The trainer and the task are the user's own files, and not the copies in the run."""
-    run = StoredRun(Path(options.run))
-    command = shlex.join(["python", str(run.path / "source" / "eval.py"), *argv])
-    command = run.with_saved_code(command)
+    folder = Path(options.run)
+    run = StoredRun(folder, shlex.join(["python", str(folder / "source" / "eval.py"), *argv]))
     # This table reads the run's source of problems anew, and that may be code in the run's folder.
     reads_source = options.table == "countdown" and not options.data
     if reads_source and find_source(run.config["data"], "countdown").is_python:
         raise UserError("This run's problems came from Python. Name the table's source as --data.")
-    trainer_file = run.file(run.config["trainer"], command)
-    task_file = run.file(run.config["task"], command)
+    trainer_file, task_file = run.file(run.config["trainer"]), run.file(run.config["task"])
     is_stock = trainer_file == Path(inspect.getfile(stock)).resolve()
-    trainer = stock if is_stock else _import_trainer(trainer_file, command)
+    trainer = stock if is_stock else _import_trainer(trainer_file, run.command)
 
     start_model = _pin_start_model(run, options.model)
     base = settings.from_values(trainer.Config, run.config | {"model": start_model})
@@ -153,11 +151,11 @@ def of_run(options: Options, stock: ModuleType, argv: Sequence[str]) -> Subject:
     # "The same problem" goes by the prompts that training saw, whatever the flags are.
     trained_task = _task(str(task_file), base)
     chat = partial(trainer.Chat, tokenizer, now=datetime.fromisoformat(run.config["began"]))
-    data = run.data(base, trained_task, chat(base.thinking), command=command)
+    data = run.data(base, trained_task, chat(base.thinking))
 
     notes = []
     edited = run.differences(trainer_file, task_file)
     if edited:
-        say(f"Edited: {', '.join(edited)}. To use the saved code, if you trust it: {command}")
+        say(f"Edited: {', '.join(edited)}. To use the saved code, if you trust it: {run.command}")
         notes.append("This uses your code, not as the run saved it.")
     return Subject(trainer, cfg, task, chat(cfg.thinking), found, data, notes)

@@ -48,17 +48,19 @@ def read_log(run: Path, name: str = METRICS) -> list[dict[str, Any]]:
 
 
 class StoredRun:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, command: str = "") -> None:
+        """`command` would run the saved code in place of the user's. By default it is a resume."""
         self.path, self.config = path, read_config(path)
+        resume = f"python {path / 'source' / self.config['trainer']} --out {path} --resume"
+        self.command = command or resume
+        if records.is_format_1(self.config):
+            self.command = records.WITH_SAVED_CODE
 
     def holds(self, file: Path) -> bool:
         return file.resolve().is_relative_to(self.path.resolve())
 
-    def file(self, name: str, command: str) -> Path:
-        """The user's own trainer, task or data file, by the name that config.json has for it.
-
-        `command` is the one that would run the saved copy instead.
-        """
+    def file(self, name: str) -> Path:
+        """The user's own trainer, task or data file, by the name that config.json has for it."""
         if name in BUILT_IN:
             return task_path(name)
         record = self.config["code"].get(name, {"path": name, "copy": Path(name).name})
@@ -72,6 +74,7 @@ class StoredRun:
         for place in places:
             if place.is_file() and not self.holds(place):
                 return place.resolve()
+        command = self.command
         if records.is_format_1(self.config):
             command = records.put_back(self.path, record["copy"], name)
         raise UserError(
@@ -83,7 +86,7 @@ class StoredRun:
         """For a resume that is given only the folder. `typed` are the flags that override them."""
         values = dict(self.config)
         if "task" not in typed and values["task"] not in BUILT_IN:
-            values["task"] = str(self.file(values["task"], self.resume_command()))
+            values["task"] = str(self.file(values["task"]))
         for setting in {"data", "eval_data", "decontaminate"}.difference(typed):
             named = values[setting] if isinstance(values[setting], list) else [values[setting]]
             for name in filter(lambda name: name.endswith(".py"), named):
@@ -93,15 +96,6 @@ class StoredRun:
                         f"If you trust it, pass it as {flag(setting)}."
                     )
         return values
-
-    def with_saved_code(self, command: str) -> str:
-        """What to tell a user who wants the saved code: `command`, if source/ runs by itself."""
-        if records.is_format_1(self.config):
-            return records.WITH_SAVED_CODE
-        return command
-
-    def resume_command(self) -> str:
-        return f"python {self.path / 'source' / self.config['trainer']} --out {self.path} --resume"
 
     def differences(self, trainer: Path, task: Path) -> list[str]:
         """Which of the files that would run are not as the run saved them."""
@@ -123,27 +117,17 @@ class StoredRun:
             models.pin(name, version)
 
     def data(
-        self,
-        cfg: Any,
-        task: Task,
-        chat: Chat,
-        refresh_eval: bool = False,
-        recheck: bool = False,
-        command: str = "",
+        self, cfg: Any, task: Task, chat: Chat, refresh_eval: bool = False, recheck: bool = False
     ) -> Data:
-        """The problems that the run trained on and held out. `command` is as for `file`."""
+        """The problems that the run trained on and held out."""
 
         def rows_of(eval_set: str | None) -> list[Problem]:
-            if eval_set not in (None, "holdout"):
-                names = self._eval_files()
-            elif cfg.data == self.config["data"]:
-                names = [cfg.data]
-            else:
-                return python_rows(Path(cfg.data))  # the user has given its new place
-            rows: list[Problem] = []
-            for name in names:
-                rows += python_rows(self.file(name, command or self.resume_command()))
-            return rows
+            if eval_set in (None, "holdout"):
+                has_moved = cfg.data != self.config["data"]  # the user has given its new place
+                return python_rows(cfg.data if has_moved else self.file(cfg.data))
+            names = [name.rpartition("=")[2] for name in self.config["eval_data"]]
+            paths = [self.file(name) for name in names if name.endswith(".py")]
+            return [row for path in paths for row in python_rows(path)]
 
         folder = self.path
         if records.is_format_1(self.config):
@@ -151,7 +135,3 @@ class StoredRun:
             self.config = read_config(self.path)
         train, eval_sets, dropped = packing.unpack(folder / PROBLEMS, rows_of, records.old_row_name)
         return Data.stored(cfg, task, chat, train, eval_sets, dropped, refresh_eval, recheck)
-
-    def _eval_files(self) -> list[str]:
-        names = [name.rpartition("=")[2] for name in self.config["eval_data"]]
-        return [name for name in names if name.endswith(".py")]
