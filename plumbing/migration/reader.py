@@ -9,15 +9,11 @@ import sys
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 
 Problem = dict[str, Any]
-
-
-def fail(cause: object) -> NoReturn:
-    sys.exit(str(cause))
 
 
 def old(name: str) -> Any:
@@ -33,7 +29,7 @@ def guard_python_rows(request: dict[str, Any]) -> None:
     def python_rows(path: Path) -> list[Problem]:
         is_the_task = path.resolve() == Path(request["task_file"]).resolve()
         if path.resolve().is_relative_to(run) and not is_the_task:
-            fail(f"{path} is code in the run's folder, which runs only when you name it.")
+            sys.exit(f"{path} is code in the run's folder, which runs only when you name it.")
         return read_rows(path)
 
     sources._python_rows = python_rows
@@ -50,7 +46,7 @@ def read_data(request: dict[str, Any]) -> Any:
     chat = old("chat").Chat(old("models").tokenizer(request["tokenizer"]), cfg.thinking)
     data = old("data").Data(cfg, task, chat.encode, request["fingerprint"])
     if data.fingerprint != request["fingerprint"]:
-        fail(f"{cfg.data} no longer gives the problems that the run trained on.")
+        sys.exit(f"{cfg.data} no longer gives the problems that the run trained on.")
     return data
 
 
@@ -65,12 +61,8 @@ def read_pass_rates(request: dict[str, Any], train: list[Problem]) -> list[float
 def current_problem(problem: Problem) -> Problem:
     """The code task had a form of test with a call's arguments and a condition on its `result`."""
     tests = problem.get("tests")
-    if not isinstance(tests, dict) or tests.keys() != {
-        "fn_name",
-        "inputs",
-        "outputs",
-        "conditions",
-    }:
+    its_keys = {"fn_name", "inputs", "outputs", "conditions"}
+    if not isinstance(tests, dict) or tests.keys() != its_keys:
         return problem
     asserts = []
     for given, condition in zip(tests["inputs"], tests["outputs"]):
@@ -82,20 +74,17 @@ def write(folder: Path, data: Any, rates: list[float | None], layout: str | None
     from plumbing.data import problem_key
     from plumbing.data.packing import pack
     from plumbing.migration.records import MIGRATED
+    from plumbing.training import logs
     from plumbing.training.format import PASS_RATES, PROBLEMS
 
     train = list(map(current_problem, data.train))
     eval_sets = {name: list(map(current_problem, some)) for name, some in data.eval_sets.items()}
     dropped = {name: +reasons for name, reasons in data.dropped.items()}
     (folder / PROBLEMS).write_bytes(pack(train, eval_sets, dropped))
-    lines = []
-    for problem, rate in zip(train, rates):
-        if rate is not None:
-            lines.append(
-                json.dumps({"key": problem_key(problem, layout), "pass_rate": rate}) + "\n"
-            )
-    if lines:
-        (folder / MIGRATED / PASS_RATES).write_text("".join(lines))
+    if rates:
+        keys = [problem_key(problem, layout) for problem in train]
+        rows = [{"key": k, "pass_rate": rate} for k, rate in zip(keys, rates) if rate is not None]
+        logs.append(folder / MIGRATED / PASS_RATES, rows)
 
 
 def forget_plumbing() -> None:
@@ -112,7 +101,7 @@ def main(folder: Path) -> None:
         data = read_data(request)
         rates = read_pass_rates(request, data.train)
     except old("messages").UserError as error:
-        fail(error)
+        sys.exit(str(error))
 
     sys.path.remove(request["release"])
     forget_plumbing()
