@@ -30,10 +30,6 @@ def small(problem: Problem) -> Problem:
     return {name: value for name, value in problem.items() if len(as_text(value)) <= 4_000}
 
 
-def json_line(row: Row) -> str:
-    return json.dumps(row, default=repr, skipkeys=True) + "\n"
-
-
 def default_folder(options: Options, task: Path, model: str) -> Path:
     name = f"{options.table}-table" if options.table else task.stem.removesuffix("_task")
     if options.run:
@@ -94,14 +90,14 @@ def _parts(paths: Sequence[Path]) -> Iterator[Parts]:
 
 def _judged(path: Path, exam: Exam, part: str | None) -> Iterator[Row]:
     """Rewrite each row with the episodes that this part says are solved. A file may be huge."""
-    with path.open() as lines, files.draft(path).open("w") as draft:
+    with path.open() as lines, files.draft(path).open("wb") as draft:
         for saved in map(json.loads, lines):
             solved = [is_solved(parts, part or "") for parts in saved["parts"]]
             if exam.must_finish:
                 solved = [right and not cut for right, cut in zip(solved, saved["truncated"])]
             saved["solved"] = solved if part else None
             saved["pass_rate"] = sum(solved) / exam.samples if part else None
-            draft.write(json_line(saved))
+            draft.write(logs.line(saved))
             yield saved
     files.publish(path)
 

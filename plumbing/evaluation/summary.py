@@ -14,12 +14,12 @@ from plumbing.evaluation import columns
 from plumbing.evaluation.exams import Exam
 from plumbing.evaluation.options import Options
 from plumbing.evaluation.published import TABLES, Published
-from plumbing.evaluation.results import Scored, json_line, small
+from plumbing.evaluation.results import Scored, small
 from plumbing.evaluation.scores import Scores, against, measure, turned
 from plumbing.messages import say, shorten
 from plumbing.reports import figures, tables
 from plumbing.reports.intervals import Estimate
-from plumbing.training import files, models
+from plumbing.training import files, logs, models
 
 Record = dict[str, Any]  # one model's measures on one group of an exam's problems
 
@@ -126,14 +126,14 @@ def _panels(records: Sequence[Record]) -> Iterator[figures.Panel]:
         yield figures.Panel(title, axis, curves, marked=True, scale=start["set"])
 
 
-def _gained_and_lost(exams: Sequence[Exam], scored: Scored) -> Iterator[str]:
+def _gained_and_lost(exams: Sequence[Exam], scored: Scored) -> Iterator[bytes]:
     start, *checkpoints = scored
     for checkpoint, exam in product(checkpoints, exams):
         changes = turned(scored[start][exam.name], scored[checkpoint][exam.name])
         for change, positions in changes.items():
             what = {"step": checkpoint.step, "set": exam.name, "change": change}
             for at in map(int, positions):
-                yield json_line(what | {"line": at + 1, "problem": small(exam.problems[at])})
+                yield logs.line(what | {"line": at + 1, "problem": small(exam.problems[at])})
 
 
 def report(
@@ -169,6 +169,5 @@ def report(
         caption = "Bands: 95% intervals over problems."
         figures.save(list(_panels(records)), folder / "curve", caption)
     if options.run and has_accuracy:
-        lines = _gained_and_lost(exams, scored)
-        files.write(folder / "gained-and-lost.jsonl", "".join(lines).encode())
+        files.write(folder / "gained-and-lost.jsonl", b"".join(_gained_and_lost(exams, scored)))
         say("The problems gained and lost are in gained-and-lost.jsonl there.")

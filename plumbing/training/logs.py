@@ -10,7 +10,7 @@ from typing import Any
 from plumbing.messages import UserError
 
 
-def _line(row: Mapping[str, Any]) -> bytes:
+def line(row: Mapping[str, Any]) -> bytes:
     values = dict(row)
     for key, value in row.items():
         if isinstance(value, float) and not math.isfinite(value):
@@ -20,7 +20,7 @@ def _line(row: Mapping[str, Any]) -> bytes:
 
 def append(log: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     with log.open("ab") as file:
-        file.writelines(map(_line, rows))
+        file.writelines(map(line, rows))
 
 
 def add_to_row(log: Path, row: Mapping[str, Any]) -> None:
@@ -31,7 +31,7 @@ def add_to_row(log: Path, row: Mapping[str, Any]) -> None:
         return append(log, [row])
     with log.open("r+b") as file:
         file.seek(-len(lines[-1]), os.SEEK_END)
-        file.write(_line(last | dict(row)))
+        file.write(line(last | dict(row)))
         file.truncate()
 
 
@@ -39,6 +39,6 @@ def read(log: Path) -> list[dict[str, Any]]:
     """A last line that a kill cut short is left out."""
     lines = log.read_bytes().split(b"\n")[:-1] if log.exists() else []
     try:
-        return [json.loads(line) for line in lines if line.strip()]
+        return [json.loads(each) for each in lines if each.strip()]
     except ValueError as error:
         raise UserError(f"{log} has a line that is not JSON ({error}). Remove it.") from error
