@@ -91,10 +91,6 @@ class Record:
 
 def _commit() -> str | None:
     """nano-grpo's, if it is a checkout."""
-    command = "git --git-dir=.git describe --exclude=* --always --dirty --abbrev=40".split()
-    try:
-        return subprocess.check_output(
-            command, cwd=ROOT, text=True, stderr=subprocess.DEVNULL
-        ).strip()
-    except (OSError, subprocess.CalledProcessError):
-        return None
+    command = "git --git-dir=.git describe --exclude='*' --always --dirty --abbrev=40"
+    said = subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True)
+    return said.stdout.strip() or None
