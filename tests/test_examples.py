@@ -267,7 +267,7 @@ def say_a_digit_or_stop():
         return made
 
     grpo.Sampler.params = limited
-    grpo.UpdateMetrics.check_gap = lambda log: None  # the trainer does not know of the limit
+    grpo.UpdateMetrics.check = lambda *_: None  # the trainer does not know of the limit
 
 
 def test_the_game_trains(tiny, tmp_path):

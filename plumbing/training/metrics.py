@@ -3,10 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +17,8 @@ from plumbing.training.exits import check_alive
 from plumbing.training.protocols import Episode, Groups
 
 MOST_GAP = 0.2  # rounding alone gives up to 0.04
+# By the end of a diagnostic's name: what is logged of it, and what stands for a masked value.
+EXTREMES = {"_max": (torch.max, -math.inf), "_min": (torch.min, math.inf)}
 
 
 def flatten(groups: Groups) -> list[Episode]:
@@ -97,13 +99,14 @@ class UpdateMetrics:
     def __init__(self, **known: float) -> None:
         """`known` are logged as they are."""
         self._known = known
+        self._tokens: int | Tensor = 0
         self._norms: list[float] = []
         self._own_norm: float | None = None
         # By name, for each micro-batch: a sum or an extreme, and a count of tokens.
         self._pieces: dict[str, list[Tensor]] = defaultdict(list)
 
     def add_tokens(self, diagnostics: Mapping[str, Any], mask: Tensor, has_reference: bool) -> None:
-        self._add("trained_tokens", mask, mask)
+        self._tokens += mask.sum()
         for name, values in diagnostics.items():
             _check_diagnostic(name, values, mask)
             if name != "kl" or has_reference:
@@ -118,32 +121,27 @@ class UpdateMetrics:
         self._norms.append(float(grad_norm if is_skipped else self._own_norm or grad_norm))
 
     def _add(self, name: str, values: Tensor, mask: Tensor) -> None:
-        values = values.detach().float()
-        if name.endswith("_max"):
-            piece = values.where(mask, -math.inf).max()
-        elif name.endswith("_min"):
-            piece = values.where(mask, math.inf).min()
-        else:
-            piece = values.where(mask, 0.0).sum()
+        reduce, blank = EXTREMES.get(name[-4:], (torch.sum, 0.0))
+        piece = reduce(values.detach().float().where(mask, blank))
         self._pieces[name].append(torch.stack([piece, mask.sum().float()]))
 
-    def _gathered(self) -> dict[str, list[list[float]]]:
+    def _combined(self) -> dict[str, float]:
+        """Each name's mean or extreme over all ranks, if any token had it."""
         mine = {name: torch.stack(pieces).tolist() for name, pieces in self._pieces.items()}
-        everyone: dict[str, list[list[float]]] = defaultdict(list)
-        for each in ranks.gather(mine):
-            for name, pieces in each.items():
-                everyone[name] += [piece for piece in pieces if piece[1]]
-        return {name: pieces for name, pieces in everyone.items() if pieces}
+        everyone, found = ranks.gather(mine), {}
+        for name in dict.fromkeys(chain(*everyone)):
+            pieces = [piece for each in everyone for piece in each.get(name, [])]
+            values, counts = torch.tensor(pieces, dtype=torch.float64).T
+            reduce, _ = EXTREMES.get(name[-4:], (None, None))
+            if counts.any():
+                found[name] = float(reduce(values) if reduce else values.sum() / counts.sum())
+        return found
 
     def check(self, engine: Any) -> None:
         """Between the backward passes and the update."""
         if any(group.get("use_muon") for group in engine.optimizer.param_groups):
             self._own_norm = _gradient_norm(engine.optimizer)  # DeepSpeed's would be the update's
-        self.check_gap()
-
-    def check_gap(self) -> None:
-        pieces = self._gathered().get("logprob_gap")
-        gap = _combined("logprob_gap", pieces) if pieces else 0.0
+        gap = self._combined().get("logprob_gap", 0.0)
         check_alive(gap)
         if gap > MOST_GAP:
             raise UserError(
@@ -153,14 +151,12 @@ class UpdateMetrics:
             )
 
     def results(self) -> dict[str, float]:
-        gathered = self._gathered()
-        tokens = sum(count for _, count in gathered.pop("trained_tokens", []))
-        found = {name: _combined(name, pieces) for name, pieces in gathered.items()}
+        found, tokens = self._combined(), sum(ranks.gather(int(self._tokens)))
         check_alive(found.get("kl", 0.0))
         finite = [norm for norm in self._norms if math.isfinite(norm)]
         if finite:
             found["grad_norm"] = fmean(finite)
-        found["trained_tokens"] = int(tokens) // max(1, len(self._norms))
+        found["trained_tokens"] = tokens // max(1, len(self._norms))
         found["skipped_updates"] = len(self._norms) - len(finite)
         return self._known | found
 
@@ -174,23 +170,13 @@ def _gradient_norm(zero: Any) -> float:
     return math.sqrt(sum(ranks.gather(float(squares))))
 
 
-def _combined(name: str, pieces: Sequence[Sequence[float]]) -> float:
-    values, counts = np.array(pieces).T
-    if name.endswith("_max"):
-        return float(values.max())
-    if name.endswith("_min"):
-        return float(values.min())
-    return float(values.sum() / counts.sum())
-
-
 def _check_diagnostic(name: str, values: Any, mask: Tensor) -> None:
     episodes, positions = mask.shape
     if name in ("step", "trained_tokens", "skipped_updates", "tied_frac", "logprob_gap"):
         raise UserError(f"grpo_loss has a diagnostic named {name}, which the log needs. Rename it.")
-    if not torch.is_tensor(values) or values.shape not in (mask.shape, (episodes, 1)):
-        found = (
-            f"has the shape {tuple(values.shape)}" if torch.is_tensor(values) else "is no tensor"
-        )
+    shape = tuple(values.shape) if torch.is_tensor(values) else None
+    if shape not in (mask.shape, (episodes, 1)):
+        found = "is no tensor" if shape is None else f"has the shape {shape}"
         raise UserError(
             f"grpo_loss's diagnostic {name} {found}. Give a value for each token, (E, T), which is "
             f"({episodes}, {positions}) here, or for each episode, (E, 1). The log masks it and "
