@@ -1,6 +1,6 @@
 """Which episodes count as solved, for the logs, eval.py and the curriculum alike."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from math import comb
 
 Parts = Mapping[str, float]  # what a task's reward returned for one episode
@@ -27,10 +27,6 @@ def accuracy_part(episodes: Iterable[Parts]) -> str | None:
 def is_solved(parts: Parts, accuracy_part: str) -> bool:
     """A part that is missing, or was None, or is a fraction, is no win."""
     return parts.get(accuracy_part, 0) >= 1
-
-
-def accuracy(episodes: Sequence[Parts], accuracy_part: str) -> float:
-    return sum(is_solved(parts, accuracy_part) for parts in episodes) / len(episodes)
 
 
 def pass_at(k: int, solved: int, tries: int) -> float:

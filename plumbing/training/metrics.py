@@ -12,7 +12,7 @@ from torch import Tensor
 
 from plumbing.messages import UserError
 from plumbing.training import ranks
-from plumbing.training.accuracy import accuracy, accuracy_part, is_solved
+from plumbing.training.accuracy import accuracy_part, is_solved
 from plumbing.training.exits import check_alive
 from plumbing.training.protocols import Episode, Groups
 
@@ -33,7 +33,7 @@ def part_means(episodes: Sequence[Episode], solves: str | None) -> dict[str, flo
             values[name].append(value)
     means = {name: fmean(values[name]) for name in values}
     if solves:
-        means["correct"] = accuracy([episode.parts for episode in episodes], solves)
+        means["correct"] = fmean(is_solved(episode.parts, solves) for episode in episodes)
     return means
 
 
