@@ -23,11 +23,6 @@ BREAK = "\ufdd0"  # no token may span this mark, which Unicode keeps out of real
 HIDDEN_TAG = "</\ufdd1think>"
 
 
-def prefill(messages: Sequence[Message]) -> str:
-    """A closing assistant message, such as "<think>", starts the model's reply for it."""
-    return messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
-
-
 class Chat:
     """Writes a task's messages the way this model's chat template does."""
 
@@ -55,9 +50,9 @@ class Chat:
     def prompt(self, messages: Sequence[Message], first: bool = True) -> tuple[list[int], str]:
         """The tokens that open an episode or, if not `first`, that follow a reply; and the text
         with which they start the next reply."""
-        start = prefill(messages)
-        if messages[-1]["role"] == "assistant":
-            messages = messages[:-1]
+        start = ""
+        if messages[-1]["role"] == "assistant":  # such as "<think>": it starts the model's reply
+            start, messages = messages[-1]["content"], messages[:-1]
         messages = [self._for_template(message) for message in messages]
         self._check_kept(messages if first else [*EARLIER, *messages])
         if first:
