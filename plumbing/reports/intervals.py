@@ -1,11 +1,10 @@
 """Means with 95% intervals: over problems for a score, and over seeds for a difference of arms."""
 
 import math
-import warnings
 from dataclasses import dataclass
 
 import pandas as pd
-from scipy import stats
+from scipy.special import ndtri, stdtrit  # quantiles. scipy.stats takes half a second to import
 
 QUANTILE = 0.975  # leaves 2.5% on each side
 
@@ -33,7 +32,7 @@ def _varies(values: pd.Series) -> bool:
 def share(values: pd.Series) -> Estimate:
     """The mean of values from 0 to 1. Adding about two 0s and two 1s, as Agresti and Coull do,
     keeps the interval from collapsing at 0%, at 100% or on a few problems."""
-    z = stats.norm.ppf(QUANTILE)
+    z = ndtri(QUANTILE)
     added = z**2 / 2  # this many 0s, and as many 1s
     count = len(values) + 2 * added
     centre = (values.sum() + added) / count
@@ -51,7 +50,7 @@ def mean(sums: pd.Series, counts: pd.Series, least: float = -math.inf) -> Estima
     if not _varies(sums / counts):
         return Estimate(centre)
     residuals = sums - centre * counts
-    margin = stats.t.ppf(QUANTILE, len(sums) - 1) * residuals.sem() / counts.mean()
+    margin = stdtrit(len(sums) - 1, QUANTILE) * residuals.sem() / counts.mean()
     return Estimate(centre, max(least, centre - margin), centre + margin)
 
 
@@ -64,10 +63,11 @@ def difference(arm: pd.Series, first: pd.Series) -> tuple[Estimate, str]:
     if set(arm.index) == set(first.index):
         # Runs of one seed draw the same problems in the same order. Pairing cancels that luck.
         if _varies(arm - first):
-            paired = stats.ttest_rel(arm, first[arm.index])
-            return Estimate(centre, *paired.confidence_interval()), "paired"
-    elif _varies(arm) or _varies(first):
-        with warnings.catch_warnings(action="ignore"):  # of rounding, where one arm's seeds agree
-            welch = stats.ttest_ind(arm, first, equal_var=False)  # one arm may be the noisier
-        return Estimate(centre, *welch.confidence_interval()), "unpaired"
+            margin = stdtrit(len(arm) - 1, QUANTILE) * (arm - first).sem()
+            return Estimate(centre, centre - margin, centre + margin), "paired"
+    elif _varies(arm) or _varies(first):  # Welch's interval, since one arm may be the noisier
+        ours, theirs = arm.var() / len(arm), first.var() / len(first)
+        freedom = (ours + theirs) ** 2 / (ours**2 / (len(arm) - 1) + theirs**2 / (len(first) - 1))
+        margin = stdtrit(freedom, QUANTILE) * math.sqrt(ours + theirs)
+        return Estimate(centre, centre - margin, centre + margin), "unpaired"
     return Estimate(centre), "none where all seeds agree"
