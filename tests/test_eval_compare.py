@@ -432,8 +432,9 @@ def test_each_value_of_eval_by_gets_a_panel(tmp_path, drawn, monkeypatch):
     def plot(_, panel, styles):
         plotted[panel.title] = [styles[label]["color"] for label in panel.curves]
 
+    monkeypatch.undo()
     monkeypatch.setattr(figures, "_plot", plot)
-    figures.curves(read_log(tmp_path / "run"))
+    figures.curves(read_log(tmp_path / "run"), tmp_path / "curves.png")
     reward, correct = plotted["Training"]
     assert plotted["Held-out"] == plotted["Held-out, op=/"] == [correct]
     assert len({reward, correct, *plotted["Tied and truncated"]}) == 3
@@ -441,8 +442,10 @@ def test_each_value_of_eval_by_gets_a_panel(tmp_path, drawn, monkeypatch):
 
 def curves_of(row, monkeypatch):
     """The panels of curves.png by title, for a log of one row."""
-    monkeypatch.setattr(figures, "draw", lambda panels, *_, **__: {p.title: p for p in panels})
-    return figures.curves([{"step": 1, **row}])
+    panels = []
+    monkeypatch.setattr(figures, "save", lambda some, *_, **__: panels.extend(some))
+    figures.curves([{"step": 1, **row}], Path("curves.png"))
+    return {panel.title: panel for panel in panels}
 
 
 def test_a_part_that_is_only_logged_stays_off_the_reward_axes(monkeypatch):
@@ -475,8 +478,9 @@ def test_a_number_is_one_setting_however_it_is_written(tmp_path):
 
 
 @pytest.mark.parametrize("rows", [[], [{"step": 0, "eval/holdout/reward": 0.5, "kl": None}]])
-def test_a_run_that_stopped_before_its_first_step_has_curves(rows):
-    assert figures.curves(rows).startswith(b"\x89PNG")
+def test_a_run_that_stopped_before_its_first_step_has_curves(rows, tmp_path):
+    figures.curves(rows, tmp_path / "curves.png")
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_seed_that_never_won_counts_as_0_in_the_accuracy(tmp_path, drawn):

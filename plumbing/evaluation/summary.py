@@ -167,7 +167,7 @@ def report(
 
     if options.run:
         caption = "Bands: 95% intervals over problems."
-        figures.save(list(_panels(records)), folder / "curve", caption)
+        figures.save(list(_panels(records)), [folder / "curve.png", folder / "curve.pdf"], caption)
     if options.run and has_accuracy:
         files.write(folder / "gained-and-lost.jsonl", b"".join(_gained_and_lost(exams, scored)))
         say("The problems gained and lost are in gained-and-lost.jsonl there.")

@@ -163,5 +163,5 @@ def compare(
         files.write(folder / "comparison.md", tables.markdown(page).encode())
         files.write(folder / "comparison.tex", tables.latex(page).encode())
         files.write(folder / "comparison.csv", tables.spreadsheet([*sheet.values()]).encode())
-        figures.save(panels, folder / "comparison", caption)
+        figures.save(panels, [folder / "comparison.png", folder / "comparison.pdf"], caption)
     say(f"{tables.plain(page)}\nThe figure and the tables are in {folder}.")

@@ -1,6 +1,5 @@
 """Draw panels of curves by training step. A figure is as wide as a paper's page."""
 
-import io
 import math
 import re
 import textwrap
@@ -16,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from plumbing.messages import printable
+from plumbing.training import files
 
 STYLE = str(Path(__file__).with_suffix(".mplstyle"))
 DASHES = ("-", "--", "-.", (0, (2, 1)), (0, (6, 1, 1, 1, 1, 1)))  # so that it also reads in grey
@@ -48,7 +48,7 @@ def _plot(axes: Any, panel: Panel, styles: Mapping[str, Mapping[str, Any]]) -> N
     axes.locator_params("x", nbins=5, integer=True, steps=[1, 2, 5, 10])
 
 
-def draw(panels: Sequence[Panel], caption: str, kind: str = "png", dpi: int = 220) -> bytes:
+def save(panels: Sequence[Panel], paths: Sequence[Path], caption: str, dpi: int = 220) -> None:
     if len(panels) > MOST_PANELS:
         panels, caption = panels[:MOST_PANELS], f"{caption} The first {MOST_PANELS} panels."
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
@@ -77,14 +77,10 @@ def draw(panels: Sequence[Panel], caption: str, kind: str = "png", dpi: int = 22
         handles = [Line2D([], [], **styles[label]) for label in labels]
         figure.legend(handles, legend, loc="outside upper center", ncols=legend_columns)
         figure.supxlabel(textwrap.fill(caption, 130), color="#555555")
-        image = io.BytesIO()
-        figure.savefig(image, format=kind, dpi=dpi)
-    return image.getvalue()
-
-
-def save(panels: Sequence[Panel], stem: Path, caption: str) -> None:
-    for kind in ("png", "pdf"):
-        stem.with_suffix(f".{kind}").write_bytes(draw(panels, caption, kind))
+        for path in paths:
+            figure.savefig(files.draft(path), format=path.suffix.lstrip("."), dpi=dpi)
+            files.publish(path)
+            figure.set_layout_engine("none")  # the first has been laid out for all
 
 
 def set_title(name: str) -> str:
@@ -105,7 +101,7 @@ def _place(key: str) -> tuple[int, str, str, str]:
     return 2, key, "", ""  # with a fork's diagnostics, and parts such as `_turns`
 
 
-def curves(rows: Sequence[Mapping[str, Any]]) -> bytes:
+def curves(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
     """A run's curves.png, from the rows of its metrics.jsonl."""
     blank = [{"step": 0, "reward": math.nan}]  # for a run that stopped before its first row
     log = pd.DataFrame(rows or blank).set_index("step").select_dtypes("number")
@@ -115,4 +111,4 @@ def curves(rows: Sequence[Mapping[str, Any]]) -> bytes:
             _, title, axis, label = _place(key)
             empty = Panel(title, axis, {}, marked=key.startswith("eval/"), scale=axis)
             panels.setdefault(title, empty).curves[label] = log[key].dropna().to_frame("mean")
-    return draw(list(panels.values()), "", dpi=150)
+    save(list(panels.values()), [path], "", dpi=150)

@@ -13,7 +13,7 @@ from plumbing.messages import say, shorten
 from plumbing.reports.background import Background
 from plumbing.reports.tracking import Tracker
 from plumbing.storage.stored import read_log
-from plumbing.training import files, ranks
+from plumbing.training import ranks
 
 Row = Mapping[str, Any]
 
@@ -65,7 +65,7 @@ class Progress(AbstractContextManager["Progress"]):
     def _draw_curves(self) -> None:
         from plumbing.reports import figures
 
-        files.write(self._run / "curves.png", figures.curves(read_log(self._run)))
+        figures.curves(read_log(self._run), self._run / "curves.png")
 
     def _show_step(self, row: Row, episode: Row) -> None:
         step, steps = row["step"], self._steps
