@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from plumbing.messages import printable
+from plumbing.reports.progress import scores_by_set
 from plumbing.reports.public import is_public, public_settings
 from plumbing.storage import export
 from plumbing.storage.stored import read_config, read_log
@@ -68,17 +69,10 @@ def _results(run: Path, eval_sets: Mapping[str, Sized]) -> Iterator[str]:
         rows = [row for row in rows if row["step"] > edits[-1]]
     for number, (name, problems) in enumerate(eval_sets.items(), 1):
         title = name if name == "holdout" or is_public("eval_data", name) else f"set {number}"
-        scored = [row for row in rows if f"eval/{name}/reward" in row]
+        scored = [row for row in rows if name in scores_by_set(row)]
         for row in scored[:1] + scored[1:][-1:]:
-            scores = ", ".join(_scores(row, f"eval/{name}/"))
+            scores = scores_by_set(row)[name]
             yield f"{title}, {len(problems):,} problems, at step {row['step']}: {scores}"
-
-
-def _scores(row: Mapping[str, Any], prefix: str) -> Iterator[str]:
-    for key, value in row.items():
-        part = key.removeprefix(prefix)
-        if key.startswith(prefix) and "/" not in part and value is not None:
-            yield f"{part} {value:.3g}"
 
 
 def _settings(cfg: Any) -> Iterator[str]:

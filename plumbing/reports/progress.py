@@ -55,7 +55,8 @@ class Progress(AbstractContextManager["Progress"]):
                 self._show_step(row, episode)
                 self._warn(row)
             else:
-                _show_scores(row)
+                for name, scores in scores_by_set(row).items():
+                    say(f"Evaluation on {name} at step {row['step']}: {scores}")
         except Exception as error:  # as when a fork's row lacks a key
             say(f"Warning: cannot show step {row['step']}: {error!r}.")
         if time.monotonic() - self._drawn > REDRAW_SECONDS:
@@ -103,11 +104,11 @@ class Progress(AbstractContextManager["Progress"]):
             )
 
 
-def _show_scores(row: Row) -> None:
+def scores_by_set(row: Row) -> dict[str, str]:
+    """In words. Each value of an --eval-by column is a set of its own."""
     by_set = defaultdict(list)
     for key, value in row.items():
-        if key.startswith("eval/"):
+        if key.startswith("eval/") and value is not None:
             name, _, part = key.removeprefix("eval/").rpartition("/")
             by_set[name].append(f"{part} {value:.3g}")
-    for name, shown in by_set.items():
-        say(f"Evaluation on {name} at step {row['step']}: {', '.join(shown)}")
+    return {name: ", ".join(shown) for name, shown in by_set.items()}
