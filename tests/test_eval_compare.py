@@ -312,6 +312,7 @@ def test_nothing_private_reaches_a_comparisons_folder(tmp_path, drawn, capsys, n
 def test_choices_and_our_own_names_are_not_private(tmp_path):
     types = get_type_hints(Config)
     choices = {name: get_args(kind) for name, kind in types.items() if "Literal" in str(kind)}
+    del choices["sleep"]  # which changes nothing that is learned, and so makes no arm
     choices |= {"task_args": [[], ["examples=true"]], "curriculum": ["", "measure"]}
     runs = []
     for end in (0, -1):
