@@ -44,7 +44,6 @@ def shorten(text: str, limit: int, start_share: float = 0.5) -> str:
 def choices(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
     known = list(known)
-    guess = "".join(
-        f"Did you mean {close}? " for close in difflib.get_close_matches(name, known, 1)
-    )
+    close = difflib.get_close_matches(name, known, 1)
+    guess = f"Did you mean {close[0]}? " if close else ""
     return f"{guess}Choose from: {', '.join(known)}."

@@ -97,11 +97,8 @@ def _differing(digests: Sequence[Mapping[str, str]]) -> list[str]:
 
 def settings(run: Run) -> dict[str, Any]:
     """Those that decide what it learns, but the seed."""
-    found = {}
-    for name, value in run.config.items():
-        if name not in ("seed", *NOT_SETTINGS) and effect_of(name) > Effect.LOG:
-            found[name] = value
-    return found | {"trainer": run.config["trainer"]}
+    names = [name for name in run.config if name not in ("seed", *NOT_SETTINGS)]
+    return {name: run.config[name] for name in [*names, "trainer"] if effect_of(name) > Effect.LOG}
 
 
 def _is_shareable(name: str, value: Any) -> bool:

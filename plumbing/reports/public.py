@@ -17,11 +17,8 @@ def is_public(name: str, value: Any) -> bool:
         return True
     if name in ("data", "eval_data", "decontaminate") and value in SOURCES:
         return True
-    for recipe in settings.recipes().values():
-        ours = recipe.get(name, [])
-        if value in (ours if isinstance(ours, list) else [ours]):
-            return True
-    return False
+    in_recipes = [recipe.get(name, []) for recipe in settings.recipes().values()]
+    return any(value in ours if isinstance(ours, list) else value == ours for ours in in_recipes)
 
 
 def public_settings(cfg: Any) -> dict[str, Any]:
@@ -29,8 +26,7 @@ def public_settings(cfg: Any) -> dict[str, Any]:
     for name, value in asdict(cfg).items():
         is_a_choice = get_origin(types[name]) is Literal
         is_on_the_hub = name == "model" and not models.is_local(cfg.model)
-        if effect_of(name) == Effect.NONE:
-            continue
-        if is_a_choice or is_on_the_hub or is_public(name, value):
+        is_safe = is_a_choice or is_on_the_hub or is_public(name, value)
+        if is_safe and effect_of(name) > Effect.NONE:
             shown[name] = value
     return shown
