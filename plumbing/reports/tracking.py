@@ -7,38 +7,31 @@ from plumbing.messages import UserError
 from plumbing.reports.public import public_settings
 from plumbing.training import files, process, ranks
 
-
-def _settings(name: str) -> Any:
-    """By itself, it would also send the command line, paths, the git remote and all we print."""
-    import wandb
-
-    team, _, project = name.rpartition("/")
-    if "/" in team or not project:
-        raise ValueError("it must be PROJECT or TEAM/PROJECT")
-    return wandb.Settings(
-        project=project,
-        **{"entity": team} if team else {},
-        console="off",
-        disable_git=True,
-        disable_code=True,
-        x_disable_meta=True,
-        x_save_requirements=False,
-    )
+# By itself, it would also send the command line, paths, the git remote and all we print.
+PRIVACY = {
+    "console": "off",
+    "disable_git": True,
+    "disable_code": True,
+    "x_disable_meta": True,
+    "x_save_requirements": False,
+}
 
 
 def tracker(cfg: Any) -> "Tracker | None":
     """Call this before any weights load. Only the first rank gets one."""
-    project = cfg.wandb
-    if not project:
+    if not cfg.wandb:
         return None
     if not process.version("wandb"):
         raise UserError("--wandb needs Weights & Biases: run `pip install wandb`.")
     import wandb
 
+    team, _, project = cfg.wandb.rpartition("/")
     try:
-        _settings(project)
+        if "/" in team or not project:
+            raise ValueError("it must be PROJECT or TEAM/PROJECT")
+        settings = wandb.Settings(project=project, **{"entity": team} if team else {}, **PRIVACY)
     except (wandb.Error, ValueError) as error:
-        raise UserError(f"--wandb {project} is not a project's name: {error}.") from error
+        raise UserError(f"--wandb {cfg.wandb} is not a project's name: {error}.") from error
     if not ranks.is_first():
         return None
     try:
@@ -46,12 +39,12 @@ def tracker(cfg: Any) -> "Tracker | None":
     except wandb.Error as error:
         remedy = "Run `wandb login`, or set WANDB_MODE=offline."
         raise UserError(f"Cannot log in to Weights & Biases ({error}). {remedy}") from error
-    return Tracker(project, Path(cfg.out), public_settings(cfg))
+    return Tracker(Path(cfg.out), settings, public_settings(cfg))
 
 
 class Tracker:
-    def __init__(self, project: str, run: Path, settings: dict[str, Any]) -> None:
-        self._project, self._folder, self._config = project, run, settings
+    def __init__(self, run: Path, settings: Any, config: dict[str, Any]) -> None:
+        self._folder, self._settings, self._config = run, settings, config
 
     def start(self, continues: bool) -> None:
         import wandb
@@ -63,7 +56,7 @@ class Tracker:
             dir=self._folder,
             name=self._folder.resolve().name,
             config=self._config,
-            settings=_settings(self._project),
+            settings=self._settings,
         )
         files.write(kept_id, self._run.id.encode())
         # Its own count of steps cannot go back to a checkpoint.
