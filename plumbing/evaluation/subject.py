@@ -18,6 +18,7 @@ from plumbing.evaluation.options import SHARED, Options
 from plumbing.evaluation.published import TABLES
 from plumbing.messages import UserError, say
 from plumbing.preflight import model_types, settings
+from plumbing.storage import source
 from plumbing.storage.stored import StoredRun
 from plumbing.training import models
 from plumbing.training.chat import Chat
@@ -154,7 +155,8 @@ def of_run(options: Options, stock: ModuleType, argv: Sequence[str]) -> Subject:
     data = run.data(base, trained_task, chat(base.thinking))
 
     notes = []
-    edited = run.differences(trainer_file, task_file)
+    code = source.read(source.of_training(trainer_file, task_file, run.path))
+    edited = source.differences(code, run.path)
     if edited:
         say(f"Edited: {', '.join(edited)}. To use the saved code, if you trust it: {run.command}")
         notes.append("This uses your code, not as the run saved it.")

@@ -97,11 +97,6 @@ class StoredRun:
                     )
         return values
 
-    def differences(self, trainer: Path, task: Path) -> list[str]:
-        """Which of the files that would run are not as the run saved them."""
-        sources = source.of_training(trainer, task, self.path)
-        return source.differences(source.read(sources), self.path)
-
     def train_state(
         self, saved: dict[str, Any], state: Any, step: int, code: Mapping[str, bytes]
     ) -> tuple[dict[str, Any], list[str]]:
