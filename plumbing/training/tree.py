@@ -89,9 +89,7 @@ def is_used(model: Any, wanted: bool) -> bool:
 def share_out(groups: Sequence[Sequence[E]], budget: int, tree: bool) -> list[list[E]]:
     """This rank's micro-batches of the episodes that have a weight in the loss."""
     counted = [group for group in groups if any(episode.weight for episode in group)]
-    episodes = []
-    for group in ranks.share(counted):
-        episodes += [episode for episode in group if episode.weight]
+    episodes = [episode for group in ranks.share(counted) for episode in group if episode.weight]
     batches = micro_batches(episodes, budget, tree)
     # Ranks exchange gradients in every backward pass, so one with less to do adds blank passes.
     for _ in range(max(ranks.gather(len(batches))) - len(batches)):
@@ -106,9 +104,8 @@ def loop_attention(qkv: list[Tensor], branches: Sizes, paths: Sizes, scale: floa
     from torch.nn.attention.bias import causal_lower_right
 
     attend = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True)
-    pieces = [
-        x[None].transpose(1, 2).split(n, dim=2) for x, n in zip(qkv, (branches, paths, paths))
-    ]
+    sizes = branches, paths, paths
+    pieces = [x[None].transpose(1, 2).split(n, dim=2) for x, n in zip(qkv, sizes)]
     masks = map(causal_lower_right, branches, paths)  # a branch is its path's end
     return torch.cat([out.squeeze(0).transpose(0, 1) for out in map(attend, *pieces, masks)])
 
@@ -184,9 +181,8 @@ class ChunkedHead(torch.autograd.Function):
         ctx.temperature, ctx.read, with_entropy = how
         ctx.size = head_chunk(hidden.is_cuda)
         chunks = zip(hidden.split(ctx.size), chosen.split(ctx.size))
-        return torch.cat(
-            [ctx.read(h @ head.T, c, ctx.temperature, with_entropy) for h, c in chunks]
-        )
+        values = [ctx.read(h @ head.T, c, ctx.temperature, with_entropy) for h, c in chunks]
+        return torch.cat(values)
 
     @staticmethod
     def backward(ctx: Any, d_values: Tensor) -> Any:  # d_x is the loss's gradient at x
