@@ -61,8 +61,8 @@ def read_pass_rates(request: dict[str, Any], train: list[Problem]) -> list[float
 def current_problem(problem: Problem) -> Problem:
     """The code task had a form of test with a call's arguments and a condition on its `result`."""
     tests = problem.get("tests")
-    keys = {"fn_name", "inputs", "outputs", "conditions"}
-    if not isinstance(tests, dict) or tests.keys() != keys:
+    its_keys = {"fn_name", "inputs", "outputs", "conditions"}
+    if not isinstance(tests, dict) or tests.keys() != its_keys:
         return problem
     asserts = []
     for given, condition in zip(tests["inputs"], tests["outputs"]):
@@ -74,16 +74,17 @@ def write(folder: Path, data: Any, rates: list[float | None], layout: str | None
     from plumbing.data import problem_key
     from plumbing.data.packing import pack
     from plumbing.migration.records import MIGRATED
+    from plumbing.training import logs
     from plumbing.training.format import PASS_RATES, PROBLEMS
 
     train = list(map(current_problem, data.train))
     eval_sets = {name: list(map(current_problem, some)) for name, some in data.eval_sets.items()}
     dropped = {name: +reasons for name, reasons in data.dropped.items()}
     (folder / PROBLEMS).write_bytes(pack(train, eval_sets, dropped))
-    rated = [(problem, rate) for problem, rate in zip(train, rates) if rate is not None]
-    rows = [{"key": problem_key(problem, layout), "pass_rate": rate} for problem, rate in rated]
-    if rows:
-        (folder / MIGRATED / PASS_RATES).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    if rates:
+        keys = [problem_key(problem, layout) for problem in train]
+        rows = [{"key": k, "pass_rate": rate} for k, rate in zip(keys, rates) if rate is not None]
+        logs.append(folder / MIGRATED / PASS_RATES, rows)
 
 
 def forget_plumbing() -> None:

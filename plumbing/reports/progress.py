@@ -13,7 +13,7 @@ from plumbing.messages import say, shorten
 from plumbing.reports.background import Background
 from plumbing.reports.tracking import Tracker
 from plumbing.storage.stored import read_log
-from plumbing.training import files, ranks
+from plumbing.training import ranks
 
 Row = Mapping[str, Any]
 
@@ -55,7 +55,8 @@ class Progress(AbstractContextManager["Progress"]):
                 self._show_step(row, episode)
                 self._warn(row)
             else:
-                _show_scores(row)
+                for name, scores in scores_by_set(row).items():
+                    say(f"Evaluation on {name} at step {row['step']}: {scores}")
         except Exception as error:  # as when a fork's row lacks a key
             say(f"Warning: cannot show step {row['step']}: {error!r}.")
         if time.monotonic() - self._drawn > REDRAW_SECONDS:
@@ -65,7 +66,7 @@ class Progress(AbstractContextManager["Progress"]):
     def _draw_curves(self) -> None:
         from plumbing.reports import figures
 
-        files.write(self._run / "curves.png", figures.curves(read_log(self._run)))
+        figures.curves(read_log(self._run), self._run / "curves.png")
 
     def _show_step(self, row: Row, episode: Row) -> None:
         step, steps = row["step"], self._steps
@@ -103,11 +104,11 @@ class Progress(AbstractContextManager["Progress"]):
             )
 
 
-def _show_scores(row: Row) -> None:
+def scores_by_set(row: Row) -> dict[str, str]:
+    """In words. Each value of an --eval-by column is a set of its own."""
     by_set = defaultdict(list)
     for key, value in row.items():
-        if key.startswith("eval/"):
+        if key.startswith("eval/") and value is not None:
             name, _, part = key.removeprefix("eval/").rpartition("/")
             by_set[name].append(f"{part} {value:.3g}")
-    for name, shown in by_set.items():
-        say(f"Evaluation on {name} at step {row['step']}: {', '.join(shown)}")
+    return {name: ", ".join(shown) for name, shown in by_set.items()}

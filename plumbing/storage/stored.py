@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from plumbing import migration
 from plumbing.data import Data, packing, python_rows
 from plumbing.messages import UserError, flag
+from plumbing.migration import rebuild, records
 from plumbing.storage import source
 from plumbing.training import logs, models
 from plumbing.training.chat import Chat
@@ -39,26 +39,28 @@ def read_config(run: Path) -> dict[str, Any]:
             f"{run} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade nano-grpo."
         )
-    return migration.current_config(config, run)
+    return records.current_config(config, run)
 
 
 def read_log(run: Path, name: str = METRICS) -> list[dict[str, Any]]:
     rows = logs.read(run / name)
-    return migration.current_log(rows, name, run, read_config(run)) if rows else rows
+    return records.current_log(rows, name, run, read_config(run)) if rows else rows
 
 
 class StoredRun:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, command: str = "") -> None:
+        """`command` would run the saved code in place of the user's. By default it is a resume."""
         self.path, self.config = path, read_config(path)
+        resume = f"python {path / 'source' / self.config['trainer']} --out {path} --resume"
+        self.command = command or resume
+        if records.is_format_1(self.config):
+            self.command = records.WITH_SAVED_CODE
 
     def holds(self, file: Path) -> bool:
         return file.resolve().is_relative_to(self.path.resolve())
 
-    def file(self, name: str, command: str) -> Path:
-        """The user's own trainer, task or data file, by the name that config.json has for it.
-
-        `command` is the one that would run the saved copy instead.
-        """
+    def file(self, name: str) -> Path:
+        """The user's own trainer, task or data file, by the name that config.json has for it."""
         if name in BUILT_IN:
             return task_path(name)
         record = self.config["code"].get(name, {"path": name, "copy": Path(name).name})
@@ -72,8 +74,9 @@ class StoredRun:
         for place in places:
             if place.is_file() and not self.holds(place):
                 return place.resolve()
-        if migration.is_format_1(self.config):
-            command = migration.put_back(self.path, record["copy"], name)
+        command = self.command
+        if records.is_format_1(self.config):
+            command = records.put_back(self.path, record["copy"], name)
         raise UserError(
             f"{self.path} was made with {record['path']}, which is not here. The run has a copy, "
             f"which runs only when you name it. If you trust it: {command}"
@@ -83,7 +86,7 @@ class StoredRun:
         """For a resume that is given only the folder. `typed` are the flags that override them."""
         values = dict(self.config)
         if "task" not in typed and values["task"] not in BUILT_IN:
-            values["task"] = str(self.file(values["task"], self.resume_command()))
+            values["task"] = str(self.file(values["task"]))
         for setting in {"data", "eval_data", "decontaminate"}.difference(typed):
             named = values[setting] if isinstance(values[setting], list) else [values[setting]]
             for name in filter(lambda name: name.endswith(".py"), named):
@@ -94,20 +97,6 @@ class StoredRun:
                     )
         return values
 
-    def with_saved_code(self, command: str) -> str:
-        """What to tell a user who wants the saved code: `command`, if source/ runs by itself."""
-        if migration.is_format_1(self.config):
-            return migration.WITH_SAVED_CODE
-        return command
-
-    def resume_command(self) -> str:
-        return f"python {self.path / 'source' / self.config['trainer']} --out {self.path} --resume"
-
-    def differences(self, trainer: Path, task: Path) -> list[str]:
-        """Which of the files that would run are not as the run saved them."""
-        sources = source.of_training(trainer, task, self.path)
-        return source.differences(source.read(sources), self.path)
-
     def train_state(
         self, saved: dict[str, Any], state: Any, step: int, code: Mapping[str, bytes]
     ) -> tuple[dict[str, Any], list[str]]:
@@ -115,45 +104,29 @@ class StoredRun:
         edited = source.edits(code, self.path, step)
         if "fields" in saved:
             return saved["fields"], edited
-        fields = migration.current_state(saved, state, step, self.path, self.config)
-        return fields, migration.own_edits(edited, self.config["trainer"])
+        fields = records.current_state(saved, state, step, self.path, self.config)
+        return fields, records.own_edits(edited, self.config["trainer"])
 
     def pin_models(self) -> None:
         for name, version in self.config["models"].items():
             models.pin(name, version)
 
     def data(
-        self,
-        cfg: Any,
-        task: Task,
-        chat: Chat,
-        refresh_eval: bool = False,
-        recheck: bool = False,
-        command: str = "",
+        self, cfg: Any, task: Task, chat: Chat, refresh_eval: bool = False, recheck: bool = False
     ) -> Data:
-        """The problems that the run trained on and held out. `command` is as for `file`."""
+        """The problems that the run trained on and held out."""
 
         def rows_of(eval_set: str | None) -> list[Problem]:
-            if eval_set not in (None, "holdout"):
-                names = self._eval_files()
-            elif cfg.data == self.config["data"]:
-                names = [cfg.data]
-            else:
-                return python_rows(Path(cfg.data))  # the user has given its new place
-            rows: list[Problem] = []
-            for name in names:
-                rows += python_rows(self.file(name, command or self.resume_command()))
-            return rows
+            if eval_set in (None, "holdout"):
+                has_moved = cfg.data != self.config["data"]  # the user has given its new place
+                return python_rows(cfg.data if has_moved else self.file(cfg.data))
+            names = [name.rpartition("=")[2] for name in self.config["eval_data"]]
+            paths = [self.file(name) for name in names if name.endswith(".py")]
+            return [row for path in paths for row in python_rows(path)]
 
         folder = self.path
-        if migration.is_format_1(self.config):
-            folder = migration.migrate(self.path, task.path, task.layout)
+        if records.is_format_1(self.config):
+            folder = rebuild.migrate(self.path, task.path, task.layout)
             self.config = read_config(self.path)
-        train, eval_sets, dropped = packing.unpack(
-            folder / PROBLEMS, rows_of, migration.old_row_name
-        )
+        train, eval_sets, dropped = packing.unpack(folder / PROBLEMS, rows_of, records.old_row_name)
         return Data.stored(cfg, task, chat, train, eval_sets, dropped, refresh_eval, recheck)
-
-    def _eval_files(self) -> list[str]:
-        names = [name.rpartition("=")[2] for name in self.config["eval_data"]]
-        return [name for name in names if name.endswith(".py")]
