@@ -622,7 +622,7 @@ class Trainer:
         for _ in range(cfg.updates_per_step):
             for batch in batches:
                 self.backward(batch, cfg, log)
-            log.check(self.engine)  # stops the run if the sampler and the policy are not one model
+            log.check()  # stops the run if the sampler and the policy are not one model
             self.updates += 1
             self.engine.step()  # changes nothing if the gradient is not finite
             log.add_update(self.engine.get_global_grad_norm())

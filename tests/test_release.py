@@ -349,7 +349,8 @@ def test_runs_of_all_releases_compare_and_show_their_episodes(home):
 @pytest.mark.parametrize("release", ["69026fc", "dca1c2f", "b0a833d"])
 def test_a_released_config_has_every_setting_and_its_trainer(release, tmp_path):
     saved = read_config(unpack(release, tmp_path) / "runs/lora")
-    assert saved.keys() >= asdict(grpo.Config()).keys() and saved["trainer"] == "nano_grpo.py"
+    added_since = asdict(grpo.Config()).keys() - saved.keys()
+    assert added_since == {"sleep"} and saved["trainer"] == "nano_grpo.py"  # it changes no result
 
 
 def test_the_released_settings_keep_their_defaults(home):

@@ -86,7 +86,7 @@ def test_numbers_of_a_dead_policy_are_never_logged():
     log = metrics.UpdateMetrics(lr=0.1)
     log.add_gap(torch.tensor([[math.nan]]), torch.tensor([[True]]))
     with pytest.raises(exits.DeadPolicy):
-        log.check(SimpleNamespace(optimizer=SimpleNamespace(param_groups=[])))
+        log.check()
 
 
 @pytest.fixture

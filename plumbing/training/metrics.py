@@ -101,7 +101,6 @@ class UpdateMetrics:
         self._known = known
         self._tokens: int | Tensor = 0
         self._norms: list[float] = []
-        self._own_norm: float | None = None
         # By name, for each micro-batch: a sum or an extreme, and a count of tokens.
         self._pieces: dict[str, list[Tensor]] = defaultdict(list)
 
@@ -117,8 +116,7 @@ class UpdateMetrics:
         self._add("logprob_gap", difference.abs(), fresh)
 
     def add_update(self, grad_norm: float) -> None:
-        is_skipped = not math.isfinite(grad_norm)
-        self._norms.append(float(grad_norm if is_skipped else self._own_norm or grad_norm))
+        self._norms.append(float(grad_norm))
 
     def _add(self, name: str, values: Tensor, mask: Tensor) -> None:
         reduce, blank = EXTREMES.get(name[-4:], (torch.sum, 0.0))
@@ -137,10 +135,8 @@ class UpdateMetrics:
                 found[name] = float(reduce(values) if reduce else values.sum() / counts.sum())
         return found
 
-    def check(self, engine: Any) -> None:
+    def check(self) -> None:
         """Between the backward passes and the update."""
-        if any(group.get("use_muon") for group in engine.optimizer.param_groups):
-            self._own_norm = _gradient_norm(engine.optimizer)  # DeepSpeed's would be the update's
         gap = self._combined().get("logprob_gap", 0.0)
         check_alive(gap)
         if gap > MOST_GAP:
@@ -159,15 +155,6 @@ class UpdateMetrics:
         found["trained_tokens"] = tokens // max(1, len(self._norms))
         found["skipped_updates"] = len(self._norms) - len(finite)
         return self._known | found
-
-
-def _gradient_norm(zero: Any) -> float:
-    squares = 0.0
-    for number, offset in enumerate(zero.first_offset):
-        whole = zero.all_grad_tensors.get(number)  # the first may have begun on the rank before
-        mine = whole[bool(offset) :] if whole else zero.averaged_gradients[number]
-        squares += sum(gradient.float().square().sum() for gradient in mine)
-    return math.sqrt(sum(ranks.gather(float(squares))))
 
 
 def _check_diagnostic(name: str, values: Any, mask: Tensor) -> None:
