@@ -185,11 +185,8 @@ def _test_calls(tree: ast.Module) -> list[str]:
 
 def _made_by(tree: ast.Module, functions: set[str]) -> set[str]:
     """The variables that are assigned the result of one of these functions."""
-    variables = set()
-    for node in nodes(tree, ast.Assign):
-        if isinstance(node.value, ast.Call) and ast.unparse(node.value.func) in functions:
-            variables.add(ast.unparse(node.targets[0]))
-    return variables
+    made = [node for node in nodes(tree, ast.Assign) if isinstance(node.value, ast.Call)]
+    return {ast.unparse(n.targets[0]) for n in made if ast.unparse(n.value.func) in functions}
 
 
 def _called(tree: ast.AST) -> list[str]:

@@ -36,9 +36,7 @@ def given_code(statement: str) -> list[ast.stmt]:
         return [node for node in body if _defines(node)]
 
     blocks = re.findall(FENCED, statement) + re.findall(BARE, re.sub(FENCED, "", statement))
-    body = []
-    for block in blocks:
-        body += _parsed(textwrap.dedent(block))
+    body = [node for block in blocks for node in _parsed(textwrap.dedent(block))]
     # `answer = fib(90)` or `list = [1, 2]` shows a use. Running it could only do harm.
     assignments = [node for node in body if isinstance(node, ast.Assign | ast.AnnAssign)]
     uses = [node for node in assignments if nodes(node, ast.Call) or bound(node) & {*dir(builtins)}]
@@ -67,11 +65,8 @@ def _is_placeholder(node: Definition) -> bool:
     if isinstance(node, ast.ClassDef):
         methods = [part for part in node.body if isinstance(part, ast.FunctionDef)]
         return bool(methods) and all(map(_is_placeholder, methods))
-    for part in node.body:
-        is_text = isinstance(part, ast.Expr) and isinstance(part.value, ast.Constant)
-        if not (is_text or isinstance(part, ast.Pass | ast.Raise)):
-            return False
-    return True
+    said = [part.value if isinstance(part, ast.Expr) else part for part in node.body]
+    return all(isinstance(part, ast.Constant | ast.Pass | ast.Raise) for part in said)
 
 
 def bound(tree: ast.AST) -> set[str]:

@@ -78,8 +78,7 @@ class Judge:
 
     def _close(self, actual: Any, expected: Any, is_decimal: bool) -> bool:
         try:
-            ours = float(actual)
-            theirs = float(expected)
+            ours, theirs = float(actual), float(expected)
         except (ValueError, OverflowError):
             return False
         if self.stated:

@@ -15,17 +15,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 from plumbing.training import exits
 
 TICK = 0.25  # seconds
 GRACE_SECONDS = 5
-
-
-class _news:
-    """The ticks since any call got on. Not each call's own, as they may queue for a grader."""
-
-    ticks = 0
+# The ticks since any call got on. Not each call's own, as they may queue for a grader.
+_news = SimpleNamespace(ticks=0)
 
 
 def progress() -> None:

@@ -85,12 +85,10 @@ def _equal_in_order(golds: Any, answers: Any) -> bool:
 def _equal_in_any_order(golds: list[Any], answers: list[Any]) -> bool:
     unmatched = list(answers)
     for gold in golds:
-        for index, answer in enumerate(unmatched):
-            if equal(gold, answer):
-                del unmatched[index]
-                break
-        else:
+        index = next((i for i, answer in enumerate(unmatched) if equal(gold, answer)), None)
+        if index is None:
             return False
+        del unmatched[index]
     return not unmatched
 
 
