@@ -1,5 +1,6 @@
 """Which rows are the same problem to a user's task, and what a run's split then is."""
 
+import gzip
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from nano_grpo import Config
 from plumbing.data import Data, load_problems, problem_key
 from plumbing.data.identity import digest
 from plumbing.data.layouts.countdown import table
+from plumbing.data.packing import pack
 from plumbing.graders.puzzles import identity, random_puzzles
 from plumbing.messages import UserError
 
@@ -227,6 +229,46 @@ def test_nums_and_target_do_not_make_a_users_task_countdown(data_of):
 def test_a_huge_prompt_is_dropped_without_being_tokenized(data_of):
     data = data_of([*sums(2), {"question": "a b " * 10**6}], max_prompt_tokens=300)
     assert (len(data.train), data.dropped["rows"]) == (2, {"prompt over 300 tokens": 1})
+
+
+def test_a_large_untidy_file_has_a_fixed_split_order_and_stored_form(data_of):
+    puzzles = random_puzzles(3_000)
+    swapped = [puzzle | {"nums": puzzle["nums"][::-1]} for puzzle in puzzles[::7]]
+    unusable = [{"nums": [1], "target": 1}, {"nums": [1, 2], "target": None}] * 2
+    long = [{"nums": [10**11 + n] * 16, "target": n} for n in range(3)]
+    rows = puzzles[:2_500] + swapped + unusable + long + puzzles[2_000:]
+    data = data_of(rows, task="countdown", holdout=72, max_prompt_tokens=450)
+    assert data.dropped["rows"] == {
+        "duplicate": 931,
+        "nums is not a list of two or more numbers": 1,
+        "nums or target is not a whole number": 1,
+        "kept for the Countdown table": 300,
+        "prompt over 450 tokens": 3,
+    }
+    assert digest(str(data.draw(1) + data.draw(200))) == "3c03897fc7e2d8f9"
+    # --compare tells by these very lines whether two runs had the same problems.
+    lines = gzip.decompress(pack(data.train, data.eval_sets, data.dropped))
+    assert digest(lines.decode()) == "3444426e28fe4656"
+
+
+def test_each_prompt_is_measured_even_if_the_task_reuses_its_messages(data_of):
+    Path("reusing.py").write_text(
+        "def reward(problem, replies): return {'correct': 0}\n"
+        "MESSAGES = [{'role': 'user'}]\n"
+        "def build_prompt(problem, replies, episode):\n"
+        "    assert episode.state.setdefault('asked', problem['question']) == problem['question']\n"
+        "    MESSAGES[0]['content'] = episode.problem['question']\n"
+        "    return MESSAGES\n"
+    )
+    rows = [*sums(700), {"question": "x" * 300, "answer": "1"}, *sums(900)[700:]]
+    data = data_of(rows, task="reusing.py", max_prompt_tokens=300)
+    assert (data.train, data.dropped["rows"]) == (sums(900), {"prompt over 300 tokens": 1})
+
+
+def test_a_prompt_that_fails_names_its_own_row(data_of):
+    with pytest.raises(ZeroDivisionError) as failure:
+        data_of(sums(900), "str(1 / (int(problem['answer']) - 800))")
+    assert "'799 + 1?'" in failure.value.__notes__[0]
 
 
 def test_batches_go_on_past_the_last_step_and_a_curriculum_follows_the_step(data_of):

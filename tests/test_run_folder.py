@@ -1,6 +1,7 @@
 """What a run records of itself, and what may resume it. No weights load."""
 
 import datetime
+import gzip
 import json
 import pickle
 import re
@@ -235,6 +236,16 @@ def test_problems_come_back_with_their_types(tmp_path):
     assert [(p["board"].size, p["check"](2)) for p in sets["train"]] == [(2, 1), (1, 0), (0, 0)]
     with pytest.raises(UserError, match="no longer makes"):
         packing.unpack(path, lambda name: with_objects()[:2], repr)
+
+
+def test_each_stored_problem_has_a_line_whatever_it_holds(tmp_path):
+    rows = [{"n": n, "text": ', {"set": \n' * 400} for n in range(250)]
+    rows[120]["games"] = [{"set": 1}, {"set": 2}]
+    path = tmp_path / "problems.jsonl.gz"
+    path.write_bytes(packing.pack(rows, {}, {}))
+    lines = gzip.decompress(path.read_bytes()).decode().splitlines()
+    assert lines[1:] == [json.dumps({"set": None, "problem": row}) for row in rows]
+    assert packing.unpack(path, list, repr) == (rows, {}, {})
 
 
 def test_rows_that_no_saved_queue_could_hold_are_refused_at_the_start(cfg):

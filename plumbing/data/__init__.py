@@ -8,7 +8,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,9 +16,10 @@ from plumbing.data import curriculum, order
 from plumbing.data.identity import Identity, problem_key
 from plumbing.data.loading import ProblemSet, load_problems
 from plumbing.data.sources import local_files, python_rows
+from plumbing.data.values import seldom_collecting
 from plumbing.messages import UserError, choices, say
 from plumbing.training.chat import Chat
-from plumbing.training.protocols import Groups, Problem
+from plumbing.training.protocols import Groups, Message, Problem
 from plumbing.training.tasks import Task
 
 __all__ = ["Data", "Identity", "load_problems", "local_files", "problem_key", "python_rows"]
@@ -40,6 +41,7 @@ class Data:
         self._limit = min(cfg.max_prompt_tokens, cfg.max_model_len - 1)  # of a first prompt
 
     @classmethod
+    @seldom_collecting()
     def read(cls, cfg: Any, task: Task, chat: Chat) -> Self:
         data = cls(cfg, task, chat)
         found = data._load(cfg.data, for_eval=False)
@@ -52,16 +54,14 @@ class Data:
             dropped[f"like a problem of {against.name}"] += len(problems) - len(kept)
             problems = kept
         evaluated = data._read_eval_sets()
-        if evaluated:
-            kept = data.same.outside(problems, evaluated)
-            dropped["in an evaluation set"] += len(problems) - len(kept)
-            problems = kept
-        if not problems:
+        kept = data.same.outside(problems, evaluated) if evaluated else problems
+        dropped["in an evaluation set"] += len(problems) - len(kept)
+        if not kept:
             raise UserError(
                 f"No problem of {cfg.data} is left to train on: all are in, or like those in, "
                 "--eval-data or --decontaminate. Give those flags other problems."
             )
-        data.train, held_out = data.same.hold_out(problems, cfg.holdout, found.layout)
+        data.train, held_out = data.same.hold_out(kept, cfg.holdout, found.layout)
         if held_out:
             data.eval_sets = {"holdout": held_out, **data.eval_sets}
         data._check_and_announce()
@@ -207,25 +207,26 @@ class Data:
         return [self.train[number] for number in drawn]
 
 
-def fitting(problems: Sequence[Problem], task: Task, chat: Chat, limit: int) -> list[Problem]:
+def fitting(problems: list[Problem], task: Task, chat: Chat, limit: int) -> list[Problem]:
     """The problems whose first prompt has at most `limit` tokens."""
     template: dict[int, int] = {}  # the tokens that it adds, by the number of messages
 
-    def fits(problem: Problem) -> bool:
-        messages = task.build_prompt(problem, [])
-        texts = [message.get("content") or "" for message in messages]
-        if sum(map(len, texts)) > limit * chat.longest_token:
+    def fits(messages: list[Message]) -> bool:
+        text, is_plain = "", True  # as a prompt with tools is not
+        for message in messages:
+            text += message.get("content") or ""
+            is_plain = is_plain and len(message) == 2 and "content" in message
+        if len(text) > limit and len(text) > limit * chat.longest_token:
             return False  # tokenizing takes hundreds of bytes for each character
-        if any(message.keys() != {"role", "content"} for message in messages):  # as with tools
-            return len(chat.encode(messages)) <= limit
-        if len(messages) not in template:
+        if is_plain and len(messages) not in template:
             blank = [message | {"content": "?"} for message in messages]
             template[len(messages)] = len(chat.encode(blank)) + 16
         # A token is at least a byte, which spares us encoding half a million short prompts.
-        size = len("".join(texts).encode(errors="replace"))
-        return size + template[len(messages)] <= limit or len(chat.encode(messages)) <= limit
+        if is_plain and len(text.encode(errors="replace")) + template[len(messages)] <= limit:
+            return True
+        return len(chat.encode(messages)) <= limit
 
-    return list(filter(fits, problems))
+    return list(compress(problems, task.map_prompts(fits, problems)))
 
 
 def check_column(name: str, problems: Sequence[Problem], where: str) -> None:

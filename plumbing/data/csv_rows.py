@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from plumbing.data import values
 from plumbing.data.names import file_type
-from plumbing.data.spreadsheets import WITH_SEMICOLONS, warn_of_altered
+from plumbing.data.spreadsheets import WITH_SEMICOLONS, SheetRow, warn_of_altered
 from plumbing.data.values import USUAL_COLUMNS, Row, column_names, plain_value, tidy
 from plumbing.messages import UserError
 
@@ -23,29 +23,32 @@ def read_csv(lines: Iterator[str], name: str) -> list[Row]:
     start = list(islice(lines, 200))
     lines = chain(start, lines)
 
-    rows, where = [], f"{name}, line 1"
+    rows: list[Row] = []
+    done = 0  # lines
     try:
         delimiter, above, padded = _find_header(start, "\t" if file_type(name) == ".tsv" else ",")
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
         header = next(islice(reader, above, None), [])
         names = column_names(header[: _width(header)], f"{name}, line {reader.line_num}")
-        where = f"{name}, line {reader.line_num + 1}"
+        done = reader.line_num
         for cells in reader:
-            if _width(cells) > len(names):
+            width = _width(cells)
+            if width > len(names):
                 raise UserError(
-                    f"{where}: the row has {_width(cells)} cells and the header has {len(names)}. "
-                    f"Put double quotes around a value that holds {delimiter!r}."
+                    f"{name}, line {done + 1}: the row has {width} cells and the header has "
+                    f"{len(names)}. Put double quotes around a value that holds {delimiter!r}."
                 )
             cells += [""] * (len(names) - len(cells))
             # Joined files repeat their header. With one column, that is a value like any other.
             is_header = len(names) > 1 and all(tidy(c[:200]) == n for c, n in zip(cells, names))
-            if _width(cells) and not is_header and cells[0] != "```":
-                rows.append({column: cell for column, cell in zip(names, cells) if column})
-            where = f"{name}, line {reader.line_num + 1}"
+            if width and not is_header and cells[0] != "```":
+                rows.append(SheetRow(zip(names, cells)))
+                rows[-1].pop("", None)
+            done = reader.line_num
     except csv.Error as error:
         raise UserError(
-            f"{where}: {error}. A value that starts with a double quote must end with one, and "
-            "each double quote inside it must be doubled."
+            f"{name}, line {done + 1}: {error}. A value that starts with a double quote must end "
+            "with one, and each double quote inside it must be doubled."
         ) from None
 
     for column in filter(None, names):
@@ -59,7 +62,7 @@ def read_csv(lines: Iterator[str], name: str) -> list[Row]:
 def _convert_column(rows: list[Row], name: str) -> None:
     """A column stays text unless all its values are plainly of one other type."""
     converted, types = {}, set()
-    for cell in filter(str.strip, (row[name] for row in rows)):
+    for cell in filter(str.strip, dict.fromkeys(row[name] for row in rows)):
         value = plain_value(cell)
         types.add(float if type(value) is int else type(value))
         is_altered = float in types and str(value) != cell.strip()  # 3.10, or 1e5
@@ -133,4 +136,7 @@ def _is_padded(cells: Cells) -> bool:
 
 def _width(cells: Cells) -> int:
     """The number of cells, less the empty ones that a spreadsheet adds at the end."""
-    return max((index for index, cell in enumerate(cells, 1) if cell.strip()), default=0)
+    width = len(cells)
+    while width and not cells[width - 1].strip():
+        width -= 1
+    return width

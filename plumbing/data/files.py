@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import chardet
-import pyarrow.parquet
 from xopen import xopen
 
 from plumbing.data import values
 from plumbing.data.csv_rows import read_csv
 from plumbing.data.json_rows import read_json
 from plumbing.data.names import SUFFIXES, file_type, is_data
-from plumbing.data.spreadsheets import SheetRow
 from plumbing.data.values import Row
 from plumbing.messages import UserError, say, shorten
 
@@ -63,17 +61,23 @@ def _open(path: Path) -> tuple[Any, str]:
 def _text_rows(file: Any, name: str) -> Iterator[Row]:
     if file_type(name) not in SUFFIXES:
         raise UserError(f"Cannot read {name}. Save it as one of: {', '.join(SUFFIXES)}.")
-    read, row = (read_csv, SheetRow) if file_type(name) in (".csv", ".tsv") else (read_json, dict)
-    for number, record in enumerate(read(_lines(file, name), name), 1):
+    read = read_csv if file_type(name) in (".csv", ".tsv") else read_json
+    tidy: set[str] = set()  # the column names that are known to need no change
+    for number, row in enumerate(read(_lines(file, name), name), 1):
         where = f"{name}, row {number}"
-        if not isinstance(record, dict):
+        if not isinstance(row, dict):
             raise UserError(f'{where}: a row must be an object, such as {{"column": "value"}}.')
-        values.check_size(record, where)
-        yield row(zip(values.column_names(record, where), record.values()))
+        values.check_size(row, where)
+        if not tidy.issuperset(row):
+            row = type(row)(zip(values.column_names(row, where), row.values()))
+            tidy.update(row)
+        yield row
 
 
 def _arrow_rows(file: Any, where: str) -> Iterator[Row]:
     """Only one batch at a time becomes Python objects."""
+    import pyarrow.parquet
+
     source = file if isinstance(file, io.BufferedReader) else io.BytesIO(file.read())
     if file_type(where) == ".arrow":  # as `save_to_disk` writes it
         batches = pyarrow.ipc.open_stream(source)

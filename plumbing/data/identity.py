@@ -5,14 +5,15 @@ import json
 import pprint
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, cycle, islice
+from collections.abc import Iterable, Sequence
+from heapq import nsmallest
+from itertools import cycle, islice
 from typing import Any
 
 from plumbing.data import layouts
 from plumbing.data.layouts import ID_COLUMN, one_spaced
 from plumbing.messages import UserError
-from plumbing.training.protocols import Problem
+from plumbing.training.protocols import Message, Problem
 from plumbing.training.tasks import Task
 
 
@@ -35,10 +36,10 @@ def spelled(value: Any) -> str:
         return beyond_json(value)
 
 
-def grouped(problems: Iterable[Problem], key: Callable[[Problem], str]) -> dict[str, list[Problem]]:
+def grouped(problems: Iterable[Problem], keys: Iterable[str]) -> dict[str, list[Problem]]:
     groups = defaultdict(list)
-    for problem in problems:
-        groups[key(problem)].append(problem)
+    for problem, key in zip(problems, keys):
+        groups[key].append(problem)
     return groups
 
 
@@ -57,6 +58,10 @@ def _without_ids(problem: Problem, also: str = "") -> str:
     return spelled(kept or problem)
 
 
+def _words(messages: list[Message]) -> str:
+    return digest(spelled([{**m, "content": one_spaced(m.get("content") or "")} for m in messages]))
+
+
 class Identity:
     """A task's rule for "the same problem". Its layout has one. With none, it is the first prompt.
 
@@ -65,23 +70,36 @@ class Identity:
 
     def __init__(self, task: Task | None = None, turns: int = 1, layout: str | None = None) -> None:
         self._task, self._turns = task, turns
-        self._layout = task.layout if task else layout
+        self.layout = task.layout if task else layout
         self._secrets: dict[str, list[str]] = {}  # by prompt, the columns that tell games apart
         self._among_others: set[str] = set()  # the prompts of sets that have several
         self._random = False  # a prompt that changes from call to call says nothing
+        self._names: dict[int, str] = {}  # by a problem's id()
+        self._named: list[Problem] = []  # kept alive, so that no other takes their id()
 
-    def _prompt(self, problem: Problem) -> str:
-        messages = self._task.build_prompt(problem, []) if self._task and not self._random else []
-        words = [{**m, "content": one_spaced(m.get("content") or "")} for m in messages]
-        return digest(spelled(words))
+    def _names_of(self, problems: Sequence[Problem]) -> list[str]:
+        """What tells them apart, but for any secret. Each problem's is worked out once."""
+        if self._random:
+            return [""] * len(problems)
+        new = [problem for problem in problems if id(problem) not in self._names]
+        if self.layout:
+            names = list(map(digest, map(layouts.load(self.layout).identity, new)))
+        elif self._task:
+            names = self._task.map_prompts(_words, new)
+        else:  # with no prompt to go by, any other column may make another problem
+            names = [_without_ids(problem, also="answer") for problem in new]
+        self._names.update(zip(map(id, new), names))
+        self._named += new
+        return [self._names[id(problem)] for problem in problems]
 
     def learn(self, problems: Sequence[Problem]) -> None:
         """Find the prompts that hide a secret, and the columns that hold it."""
-        if self._layout or not self._task:
+        if self.layout or not self._task:
             return
-        if any(self._prompt(p) != self._prompt(p) for p in islice(cycle(problems), 50)):
+        build = self._task.build_prompt
+        if any(_words(build(p, [])) != _words(build(p, [])) for p in islice(cycle(problems), 50)):
             self._random = True
-        groups = grouped(problems, self._prompt)
+        groups = grouped(problems, self._names_of(problems))
         if len(groups) > 1:
             self._among_others.update(groups)
         for prompt, group in groups.items():
@@ -95,49 +113,52 @@ class Identity:
             if varied and (is_game or alone):
                 self._secrets.setdefault(prompt, hidden or varied)
 
-    def key(self, problem: Problem) -> str:
-        if self._layout:
-            return layouts.load(self._layout).identity(problem)
-        if not self._task:  # with no prompt to go by, any other column may make another problem
-            return _without_ids(problem, also="answer")
-        prompt = self._prompt(problem)
-        return prompt + spelled([problem.get(name) for name in self._secrets.get(prompt, ())])
+    def keys(self, problems: Sequence[Problem]) -> list[str]:
+        names = self._names_of(problems)
+        if not self._secrets:
+            return names
+        secrets = (map(p.get, self._secrets.get(name, ())) for p, name in zip(problems, names))
+        return [name + spelled(list(secret)) for name, secret in zip(names, secrets)]
 
     def distinct(self, problems: list[Problem], dropped: Counter[str]) -> list[Problem]:
         """The first copy of each problem. Where copies disagree on the answer, trust none."""
         kept = []
-        for group in grouped(problems, self.key).values():
+        for group in grouped(problems, self.keys(problems)).values():
             if len(group) == 1:
                 kept += group
             elif len(set(map(_answer, group))) > 1:
                 dropped["conflicting answers"] += len(group)
             else:
-                firsts = [copies[0] for copies in grouped(group, self._variant).values()]
-                dropped["duplicate"] += len(group) - len(firsts)
-                kept += firsts
+                variants = grouped(group, map(self._variant, group)).values()
+                dropped["duplicate"] += len(group) - len(variants)
+                kept += [copies[0] for copies in variants]
         return kept
 
     def _variant(self, problem: Problem) -> str:
         """With no answer, a user's reward may read any column. Rows that differ in one all stay."""
-        return "" if self._layout else _answer(problem) or _without_ids(problem)
+        return "" if self.layout else _answer(problem) or _without_ids(problem)
 
-    def outside(self, problems: Iterable[Problem], others: Iterable[Problem]) -> list[Problem]:
-        keys = set(map(self.key, others))
-        return [problem for problem in problems if self.key(problem) not in keys]
+    def outside(self, problems: Sequence[Problem], others: Sequence[Problem]) -> list[Problem]:
+        keys = set(self.keys(others))
+        return [problem for problem, key in zip(problems, self.keys(problems)) if key not in keys]
 
     def hold_out(
         self, problems: list[Problem], count: int | None, layout: str | None = None
     ) -> tuple[list[Problem], list[Problem]]:
-        """Split into (train, held out) by the smallest keys. `layout` is the one that read them."""
-        groups = list(grouped(problems, self.key).values())
-        groups.sort(key=lambda group: problem_key(group[0], layout or self._layout))
+        """Split into (train, held out) by the least problem_key. `layout` is what read them."""
+        keys = self.keys(problems)
+        firsts: dict[str, Problem] = {}
+        for key, problem in zip(keys, problems):
+            firsts.setdefault(key, problem)
         if count is None:
-            count = min(100, len(groups) // 10)
-        if not 0 <= count < len(groups):
+            count = min(100, len(firsts) // 10)
+        if not 0 <= count < len(firsts):
             raise UserError(
-                f"Cannot hold out {count} of {len(groups)} distinct problems and train on the "
+                f"Cannot hold out {count} of {len(firsts)} distinct problems and train on the "
                 "rest. Change --holdout, or turn it off with --holdout 0."
             )
-        gone = set(map(id, chain(*groups[:count])))
-        train = [problem for problem in problems if id(problem) not in gone]
-        return train, [group[0] for group in groups[:count]]
+        # With a layout of the task's own, a key is the problem_key already.
+        rank = None if self.layout else lambda key: problem_key(firsts[key], layout)
+        held = {key: firsts[key] for key in nsmallest(count, firsts, rank)}
+        train = [problem for problem, key in zip(problems, keys) if key not in held]
+        return train, list(held.values())

@@ -24,7 +24,7 @@ def read_json(lines: Iterator[str], name: str) -> Iterator[Any]:
 
 def _parse(text: str, name: str, line: int) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_object, parse_constant=lambda _: None)
+        return _decoder.decode(text)
     except json.JSONDecodeError as error:
         cause = f"{name}, line {line + error.lineno - 1}: not valid JSON ({error.msg})."
         remedy = r" In JSON, \sqrt is written \\sqrt." if "escape" in error.msg else ""
@@ -39,6 +39,9 @@ def _object(pairs: list[tuple[str, Any]]) -> Row:
     if len(found) < len(pairs):
         raise ValueError("an object has two keys of one name. Remove one.")
     return found
+
+
+_decoder = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda _: None)
 
 
 def _unwrap(table: Any, name: str) -> list[Any]:

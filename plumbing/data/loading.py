@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from types import ModuleType
 from typing import NamedTuple
 
 from plumbing.data import layouts
 from plumbing.data.identity import Identity
-from plumbing.data.layouts import ID_COLUMN, Columns, Layout, Row
+from plumbing.data.layouts import ID_COLUMN, Columns, Row
 from plumbing.data.sources import find_source, source_rows
 from plumbing.data.values import own_rows, plain_newlines
 from plumbing.messages import UnusableRow, UserError
@@ -60,12 +61,11 @@ def load_problems(
         problems = own_rows(rows, source, dropped)
 
     same.learn(problems)
-    rule = Identity(layout=layout) if layout else same
+    rule = same if layout in (None, same.layout) else Identity(layout=layout)
     if not keep_repeats:
         problems = rule.distinct(problems, dropped)
-    reserved = getattr(layouts.load(layout), "reserved", None) if layout else None
-    if layout and reserved and not for_eval:
-        kept = rule.outside(problems, reserved(problems))
+    if layout and hasattr(layouts.load(layout), "table") and not for_eval:
+        kept = rule.outside(problems, layouts.load(layout).table(problems))
         dropped[f"kept for the {layout.title()} table"] += len(problems) - len(kept)
         problems = kept
     if not problems:
@@ -91,7 +91,7 @@ def _without_repeats(rows: Iterable[Row], dropped: Counter[str]) -> list[Row]:
 
 
 def _apply(
-    layout: Layout, rows: list[Row], source: str, dropped: Counter[str]
+    layout: ModuleType, rows: list[Row], source: str, dropped: Counter[str]
 ) -> tuple[list[Problem], Columns]:
     """The rows as problems, and the columns that were read."""
     if not rows:

@@ -15,10 +15,12 @@ import json
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 from plumbing.data.identity import digest, spelled
+from plumbing.data.values import seldom_collecting
 from plumbing.messages import UserError
 from plumbing.training.protocols import Problem
 from plumbing.training.unpickle import Trust
@@ -27,33 +29,38 @@ Sets = dict[str, list[Problem]]
 Dropped = dict[str, Counter[str]]
 
 SCALARS = {str, int, float, bool, type(None)}
-_names: dict[int, tuple[str, Problem]] = {}  # by id(), so each row is kept alive
+BATCH_ROWS = 100
+_stored: dict[int, tuple[dict[str, Any], Problem]] = {}  # by id(), so each row is kept alive
 
 
 def is_json(value: Any) -> bool:
-    """Would it come back from JSON with the same types?"""
-    if type(value) is list:
-        return all(map(is_json, value))
-    if type(value) is dict:
-        return all(type(key) is str for key in value) and all(map(is_json, value.values()))
-    return type(value) in SCALARS
+    """Would this list or dict come back from JSON with the same types?"""
+    if type(value) is dict and set(map(type, value)) <= {str}:
+        value = value.values()
+    elif type(value) is not list:
+        return False
+    for item in value:  # noqa: SIM110, since all() takes twice as long
+        if type(item) not in SCALARS and not is_json(item):
+            return False
+    return True
 
 
 def object_names(rows: Sequence[Problem]) -> list[str]:
     """Name the rows that cannot be stored, before a task's calls have changed their objects."""
     names, seen = [], Counter[str]()
-    for row in rows:
-        if "digest" in stored(row):
-            looks = digest(spelled(row))
-            seen[looks] += 1  # objects that look alike may differ, so we count them too
-            names.append(f"{looks}-{seen[looks]}")
-            _names[id(row)] = names[-1], row
+    for row in filterfalse(is_json, rows):
+        form = stored(row)
+        if "digest" in form:
+            seen[form["digest"]] += 1  # objects that look alike may differ, so we count them too
+            form["digest"] += f"-{seen[form['digest']]}"
+            names.append(form["digest"])
+        _stored[id(row)] = form, row
     return names
 
 
-def check_picklable(problems: object) -> None:
+def check_picklable(problems: Iterable[Problem]) -> None:
     try:
-        pickle.dumps(problems)
+        pickle.dumps([row for row in problems if id(row) in _stored])  # the others are JSON
     except Exception as error:
         raise UserError(
             f"The problems cannot be pickled ({error}), as they must be to save a queue or "
@@ -61,24 +68,28 @@ def check_picklable(problems: object) -> None:
         ) from error
 
 
-def pack(
-    train: Sequence[Problem],
-    eval_sets: Mapping[str, Sequence[Problem]],
-    dropped: Mapping[str, Mapping[str, int]],
-) -> bytes:
+def pack(train: list[Problem], eval_sets: Sets, dropped: Mapping[str, Mapping[str, int]]) -> bytes:
     packed = io.BytesIO()
-    compressed = gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=4, mtime=0)
+    compressed = gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=1, mtime=0)
     with io.TextIOWrapper(compressed, encoding="ascii") as text:
         print(json.dumps({"dropped": dropped}), file=text)
         for name, problems in [(None, train), *eval_sets.items()]:
-            for problem in problems:
-                print(json.dumps({"set": name, **stored(problem)}), file=text)
+            for start in range(0, len(problems), BATCH_ROWS):
+                rows = [{"set": name, **stored(p)} for p in problems[start : start + BATCH_ROWS]]
+                print(_lines(rows), file=text)
     return packed.getvalue()
 
 
+def _lines(rows: list[dict[str, Any]]) -> str:
+    """A call of json.dumps costs more than a short row does, so one array is cut into lines."""
+    pieces = json.dumps(rows)[1:-1].split(', {"set": ')
+    is_clean_cut = len(pieces) == len(rows)  # or else some problem holds the same words
+    return '\n{"set": '.join(pieces) if is_clean_cut else "\n".join(map(json.dumps, rows))
+
+
 def stored(problem: Problem) -> dict[str, Any]:
-    if id(problem) in _names:
-        return {"digest": _names[id(problem)][0]}
+    if id(problem) in _stored:
+        return _stored[id(problem)][0]
     if is_json(problem):
         return {"problem": problem}
     try:
@@ -89,6 +100,7 @@ def stored(problem: Problem) -> dict[str, Any]:
     return {"looks": digest(spelled(problem)), "pickle": base64.b64encode(content).decode()}
 
 
+@seldom_collecting()
 def unpack(
     path: Path,
     python_rows: Callable[[str | None], Iterable[Problem]],
@@ -98,9 +110,10 @@ def unpack(
     sets: dict[Any, list[Problem]] = {None: []}
     made: dict[str | None, dict[str, Problem]] = {}  # by set, then by digest
     try:
-        with gzip.open(path, "rb") as lines:
-            dropped = json.loads(next(lines))["dropped"]
-            rows = [json.loads(line) for line in lines]
+        with gzip.open(path, "rb") as file:
+            dropped, rows = json.loads(next(file))["dropped"], []
+            while lines := file.read(2**20) + file.readline():  # one call for many, as an array
+                rows += json.loads(b"[%b]" % lines.rstrip().replace(b"\n", b","))
     except (OSError, EOFError, ValueError, StopIteration) as error:
         raise UserError(f"Cannot read the run's problems from {path}: {error}.") from error
     for row in rows:

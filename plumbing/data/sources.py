@@ -92,10 +92,7 @@ def python_rows(path: str | Path) -> list[Row]:
 def _checked_rows(path: Path, _content: bytes) -> list[Row]:
     rows = _run_file(path)
     names = packing.object_names(rows)
-    if not names:
-        return rows
-    rows = _run_file(path)
-    if names != packing.object_names(rows):
+    if names and names != packing.object_names(rows := _run_file(path)):
         raise UserError(
             f"{path} gives other objects each time, so a resume could not get them back. Seed its "
             "random numbers, or keep plain values in its rows."

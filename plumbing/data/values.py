@@ -1,11 +1,12 @@
 """What the rows of every format share: their names, their limits, and what their values are."""
 
 import ast
+import gc
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from plumbing.data.spreadsheets import warn_of_altered
@@ -29,6 +30,19 @@ MAYBE_LOST_BACKSLASH = (
 )
 
 
+@contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """Rows are no garbage, but as they pile up, Python would search them again and again."""
+    usual = gc.get_threshold()
+    gc.set_threshold(5_000_000)  # and not never: a user's code may make garbage
+    try:
+        yield
+        if gc.get_count()[0] > 500_000:  # new objects, which every later search is spared too
+            gc.freeze()
+    finally:
+        gc.set_threshold(*usual)
+
+
 def tidy(name: str) -> str:
     return "_".join(name.lower().split())
 
@@ -47,12 +61,10 @@ def check_size(row: Row, where: str) -> None:
     for _ in range(MAX_NESTING):
         inner: list[Any] = []
         for value in level:
-            if isinstance(value, str):
+            if type(value) is str:
                 size += len(value)
-            elif isinstance(value, list | tuple):
-                inner += value
-            elif isinstance(value, dict):
-                inner += value.values()
+            elif type(value) in (list, tuple, dict):
+                inner += value.values() if type(value) is dict else value
         if size > MAX_ROW_SIZE:
             raise UserError(f"{where}: {TOO_LARGE}")
         if not inner:
@@ -66,12 +78,13 @@ def plain_value(text: str) -> Any:
     text = text.strip()
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
-    if re.fullmatch(rf"\[\s*{NUMBER}(?:\s+{NUMBER})++\s*\]", text):  # as pandas writes an array
-        text = f"[{','.join(text[1:-1].split())}]"
     if not text.startswith(("[", "{")) and not re.fullmatch(NUMBER, text):
         return None
-    with suppress(ValueError, RecursionError):
+    try:
         return json.loads(text)
+    except (ValueError, RecursionError):
+        if re.fullmatch(rf"\[\s*{NUMBER}(?:\s+{NUMBER})++\s*\]", text):  # as pandas writes an array
+            return plain_value(f"[{','.join(text[1:-1].split())}]")
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         value = ast.literal_eval(text[:100_000])  # it takes hundreds of bytes for each character
         # Python reads ['a' 'b'] as ['ab'], so accept only what it would itself have written.
@@ -97,20 +110,14 @@ def own_rows(rows: Iterable[Row], source: str, dropped: Counter[str]) -> list[Ro
     gaps: Row = {}
     filled = []
     for number, row in enumerate(rows, 1):
-        values = {}
         for name, value in row.items():
             if isinstance(value, str) and not value.isprintable():
                 _check_backslashes(name, value, f"{source}, row {number}")
-            gaps.setdefault(name, "")
-            value = _portable(value)
-            if value is not None:
-                values[name] = value
-            if not isinstance(value, str | None):
-                gaps[name] = None
-        if values:
-            filled.append(values)
-        else:
-            dropped["empty row"] += 1
+            row[name] = value = _portable(value)
+            gaps[name] = gaps.get(name, "") if value is None or isinstance(value, str) else None
+        filled.append({name: value for name, value in row.items() if value is not None})
+    dropped["empty row"] += filled.count({})
+    filled = list(filter(None, filled))
 
     if "answer" in gaps:
         for row in filled:
@@ -126,6 +133,8 @@ def _portable(value: Any) -> Any:
     """Parquet's dates and decimals become text, and its NaN and blank text become None."""
     if isinstance(value, str):
         return value.replace("\r\n", "\n").replace("\r", "\n") if value.strip() else None
+    if value is None or type(value) is int:
+        return value
     return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
 
 

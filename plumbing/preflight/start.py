@@ -75,7 +75,7 @@ class Start(AbstractContextManager["Start"]):
             if cfg.curriculum not in ("", "measure"):
                 data.follow_curriculum(data.pass_rates(None))  # a bad file is refused now
         if ranks.count() > 1:
-            packing.check_picklable([data.train, data.eval_sets])
+            packing.check_picklable(sum(data.eval_sets.values(), data.train))
         elif cfg.steps_per_sample > 1 or getattr(cfg, "tied", "") == "resample":
             packing.check_picklable(data.train)
         self._chat, self._train = chat, data.train

@@ -11,9 +11,14 @@ from typing import Any
 from plumbing.messages import UserError, choices, shorten
 from plumbing.training.modules import ROOT, load_file
 from plumbing.training.protocols import Message, Problem
-from plumbing.training.watchdog import Watchdog
+from plumbing.training.watchdog import Watchdog, progress
 
 BUILT_IN = ("countdown", "math", "wordle", "code")
+MUST_RETURN = {
+    "build_prompt": '[{"role": "user", "content": "some text"}] or more such messages, the last of '
+    "them all text, or [] to end the episode",
+    "reward": 'named, finite numbers, such as {"correct": 1.0}',
+}
 
 
 def task_path(task: str) -> Path:
@@ -89,11 +94,16 @@ class Task:
         """Whether a reward must wait for the episode's whole group."""
         return "group" in _more_parameters(self._module.reward)
 
-    def _call(self, name: str, problem: Problem, replies: Sequence[str], **more: Any) -> Any:
+    def _call(
+        self, name: str, problems: list[Problem], replies: Sequence[str], use: Callable, **more: Any
+    ) -> list:
+        """`use` of each problem's result. All share the set-up, which costs more than a prompt."""
+
         def where() -> str:
             return f"{self.path.name}'s {name}, on the problem {_brief(problem)}"
 
-        function = getattr(self._module, name)
+        function, results = getattr(self._module, name), []
+        is_valid = _is_reward if name == "reward" else _is_prompt
         parameters = _more_parameters(function)
         wanted = {key: value for key, value in more.items() if key in parameters}
         for key, value in wanted.items():
@@ -104,7 +114,19 @@ class Task:
                 )
         try:
             with self._watchdog.watching(where):
-                return function(problem | self._options, list(replies), **wanted)
+                for problem in problems:
+                    if "episode" in parameters and "episode" not in more:
+                        wanted["episode"] = _made_up_episode(problem)
+                    result = function(problem | self._options, list(replies), **wanted)
+                    if not is_valid(result, replies):
+                        reply = f" and the reply {_brief(replies[-1])}" if replies else ""
+                        raise UserError(
+                            f"{self.path.name}'s {name} returned {_brief(result)} for the problem "
+                            f"{_brief(problem)}{reply}. It must return {MUST_RETURN[name]}."
+                        )
+                    results.append(use(result))
+                    progress()
+            return results
         except UserError:
             raise
         except (SystemExit, StopIteration) as error:  # neither can pass from a thread to the loop
@@ -122,26 +144,17 @@ class Task:
     ) -> list[Message]:
         if episode is None and not replies:
             episode = _made_up_episode(problem)
-        messages = self._call("build_prompt", problem, replies, episode=episode, group=None)
-        if not _is_prompt(messages, may_end=bool(replies)):
-            raise UserError(
-                f"{self.path.name}'s build_prompt returned {_brief(messages)} for the problem "
-                f'{_brief(problem)}. It must return [{{"role": "user", "content": "some text"}}] '
-                "or more such messages, the last of them all text, or [] to end the episode."
-            )
-        return list(messages)
+        return self._call("build_prompt", [problem], replies, list, episode=episode, group=None)[0]
+
+    def map_prompts(self, use: Callable[[list[Message]], Any], problems: list[Problem]) -> list:
+        """`use` of each problem's first prompt."""
+        return self._call("build_prompt", problems, [], use, group=None)
 
     def reward(
         self, problem: Problem, replies: Sequence[str], episode: Any = None, group: Any = None
     ) -> dict[str, float]:
         """The reward's parts, less any that it gave as None, for "does not apply"."""
-        parts = self._call("reward", problem, replies, episode=episode, group=group)
-        if not _is_reward(parts):
-            raise UserError(
-                f"{self.path.name}'s reward returned {_brief(parts)} for the problem "
-                f"{_brief(problem)} and the reply {_brief(replies[-1])}. It must return named, "
-                'finite numbers, such as {"correct": 1.0}.'
-            )
+        [parts] = self._call("reward", [problem], replies, dict, episode=episode, group=group)
         given = {name: float(value) for name, value in parts.items() if value is not None}
         if "correct" in parts and any(name[0] != "_" for name in given):
             given.setdefault("correct", 0.0)  # so that a step with no win has an accuracy
@@ -162,31 +175,27 @@ class Task:
         return chosen or (group_size if self.needs_group else 1)
 
 
-def _is_prompt(messages: Any, may_end: bool) -> bool:
-    if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
+def _is_prompt(messages: Any, replies: Sequence[str]) -> bool:
+    if not isinstance(messages, (list, tuple)):
         return False
     if not messages:
-        return may_end
-    asks = any(message["role"] != "assistant" for message in messages)
+        return bool(replies)
+    asks = False
+    for message in messages:
+        if not isinstance(message, (dict, Mapping)) or not isinstance(message.get("role"), str):
+            return False
+        content = message.get("content")
+        if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+            return False
+        asks = asks or message["role"] != "assistant"
     return asks and not any(map(messages[-1].get, ("tool_calls", "reasoning_content", "thinking")))
 
 
-def _is_reward(parts: Any) -> bool:
+def _is_reward(parts: Any, _replies: Sequence[str]) -> bool:
     if not isinstance(parts, Mapping) or not parts:
         return False
-    named = all(isinstance(name, str) and name for name in parts)
-    return named and all(value is None or _is_finite(value) for value in parts.values())
-
-
-def _is_message(message: Any) -> bool:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        return False
-    content = message.get("content")
-    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
-
-
-def _is_finite(value: Any) -> bool:
     try:
-        return math.isfinite(value)
+        is_finite = all(value is None or math.isfinite(value) for value in parts.values())
     except (TypeError, ValueError, OverflowError):
         return False
+    return is_finite and all(isinstance(name, str) and name for name in parts)

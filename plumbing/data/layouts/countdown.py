@@ -16,8 +16,10 @@ from plumbing.training.protocols import Problem
 NEEDS = "nums and target"
 THOUSANDS = r"[1-9]\d{0,2}(?:,\d{3})+"
 WHOLE = re.compile(rf"([-+]?(?:{THOUSANDS}|\d+))(?:\.00?)?")
+NOT_LABELS = {"nums", "numbers", "target", "answer", "solution"}
 MAX_NUMBERS = 16  # each one doubles the time and memory that finding a puzzle's `kind` takes
 MAX_DIGITS = 12
+TOO_LARGE = 10**MAX_DIGITS
 TABLE_PER_KIND = 150
 TABLE_MIN_PUZZLES = 2_000  # a smaller source cannot spare 300
 TABLE_MAX_SEARCHED = 10_000  # bounds the work on a source that lacks one of the kinds
@@ -30,15 +32,15 @@ def find_columns(rows: list[Row]) -> Columns:
 
 
 def to_problem(row: Row, columns: Columns) -> Problem:
-    nums = row.get("nums", row.get("numbers"))
+    nums = row["nums"] if "nums" in row else row.get("numbers")
     if isinstance(nums, str):
         nums = _split(nums)
-    if not isinstance(nums, list | tuple) or len(nums) < 2:
+    if not isinstance(nums, (list, tuple)) or len(nums) < 2:
         raise UnusableRow("nums is not a list of two or more numbers")
     if len(nums) > MAX_NUMBERS:
         raise UnusableRow(f"more than {MAX_NUMBERS} numbers")
-    puzzle = {"nums": [_whole(number) for number in nums], "target": _whole(row.get("target"))}
-    return labelled(puzzle) | labels(row, skip=("nums", "numbers", "target", "answer", "solution"))
+    problem = labelled({"nums": list(map(_whole, nums)), "target": _whole(row.get("target"))})
+    return problem | labels(row, skip=NOT_LABELS)
 
 
 def identity(problem: Problem) -> str:
@@ -59,19 +61,20 @@ def _whole(value: Any) -> int:
         if not match:
             raise UnusableRow("nums or target is not a whole number")
         value = float(match[1].replace(",", ""))  # int() refuses very long text
-    if abs(value) >= 10**MAX_DIGITS:
+    if abs(value) >= TOO_LARGE:
         raise UnusableRow(f"a number of more than {MAX_DIGITS} digits")
     return int(value)
 
 
 def labelled(puzzle: Problem) -> Problem:
     """With the table's columns: `kind`, by whether + and - are enough, and `count`."""
-    all_minus = -sum(puzzle["nums"])
-    sums: set[int] = set()  # with at least one plus
-    for number in puzzle["nums"]:  # a plus in place of its minus adds it twice
-        sums |= {total + 2 * number for total in (all_minus, *sums)}
-    kind = "add/sub" if puzzle["target"] in sums else "needs-mult"
-    return puzzle | {"kind": kind, "count": len(puzzle["nums"])}
+    nums = puzzle["nums"]
+    half, is_odd = divmod(sum(nums) + puzzle["target"], 2)  # what those with a plus must add up to
+    sums: set[int] = set()  # of one number or more
+    for number in () if is_odd else nums:
+        for total in (0, *sums):
+            sums.add(total + number)
+    return {**puzzle, "kind": "add/sub" if half in sums else "needs-mult", "count": len(nums)}
 
 
 def table(problems: Iterable[Problem]) -> list[Problem]:
@@ -82,7 +85,7 @@ def table(problems: Iterable[Problem]) -> list[Problem]:
     """
     distinct: dict[str, Problem] = {}
     for puzzle in problems:
-        if len(puzzle["nums"]) in (3, 4) and len(distinct) < TABLE_MAX_SEARCHED:
+        if len(distinct) < TABLE_MAX_SEARCHED and len(puzzle["nums"]) in (3, 4):
             distinct.setdefault(identity(puzzle), labelled(puzzle))
     if len(distinct) < TABLE_MIN_PUZZLES:
         return []
@@ -91,11 +94,6 @@ def table(problems: Iterable[Problem]) -> list[Problem]:
     others = (p for p in distinct.values() if p["kind"] != "add/sub")
     multiplying = (p for p in others if puzzles.solve(p["nums"], p["target"]))
     kinds = [list(islice(found, TABLE_PER_KIND)) for found in (adding, multiplying)]
-    cells = []
-    for count, kind in product((3, 4), kinds):
-        cells.append([puzzle for puzzle in kind if puzzle["count"] == count])
+    cells = [[p for p in kind if p["count"] == count] for count, kind in product((3, 4), kinds)]
     chosen = list(filter(None, chain(*zip_longest(*cells))))
     return chosen if len(chosen) == 2 * TABLE_PER_KIND else []
-
-
-reserved = table

@@ -62,6 +62,7 @@ def find_columns(rows: list[Row]) -> Columns:
 
 def _filled(rows: list[Row], names: list[str]) -> list[str]:
     """The columns that hold something in some row."""
+    names = present(rows, names)
     return [name for name in names if any(row.get(name) not in (None, "", []) for row in rows)]
 
 
