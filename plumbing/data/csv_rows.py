@@ -40,7 +40,8 @@ def read_csv(lines: Iterator[str], name: str) -> list[Row]:
                 )
             cells += [""] * (len(names) - len(cells))
             # Joined files repeat their header. With one column, that is a value like any other.
-            is_header = len(names) > 1 and all(tidy(c[:200]) == n for c, n in zip(cells, names))
+            is_header = len(names) > 1 and tidy(cells[0][:200]) == names[0]  # so far
+            is_header = is_header and all(tidy(c[:200]) == n for c, n in zip(cells, names))
             if width and not is_header and cells[0] != "```":
                 rows.append(SheetRow(zip(names, cells)))
                 rows[-1].pop("", None)

@@ -24,7 +24,8 @@ def read_json(lines: Iterator[str], name: str) -> Iterator[Any]:
 
 def _parse(text: str, name: str, line: int) -> Any:
     try:
-        return _decoder.decode(text)
+        value, end = _decoder.raw_decode(text, len(text) - len(text.lstrip(" \t\r\n")))
+        return value if end == len(text) else _decoder.decode(text)  # which refuses the rest
     except json.JSONDecodeError as error:
         cause = f"{name}, line {line + error.lineno - 1}: not valid JSON ({error.msg})."
         remedy = r" In JSON, \sqrt is written \\sqrt." if "escape" in error.msg else ""

@@ -69,6 +69,7 @@ def solve(nums: Sequence[int | Fraction], target: int, operators: str = "+-*/") 
     for (i, j), sign in product(permutations(range(len(nums)), 2), operators):
         if (i < j or sign in "-/") and (nums[j] or sign != "/"):
             rest = [number for k, number in enumerate(nums) if k not in (i, j)]
-            if solve([OPERATIONS[sign](Fraction(nums[i]), nums[j]), *rest], target, operators):
+            operation = Fraction if sign == "/" else OPERATIONS[sign]
+            if solve([operation(nums[i], nums[j]), *rest], target, operators):
                 return True
     return False
