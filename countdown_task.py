@@ -25,7 +25,11 @@ RULES = (
 
 # A very small model cannot follow rules, but it can follow examples: --task-args examples=true.
 SHORT_RULES = "Make the target with +, -, * or /."
-EXAMPLES = [(16, "*", 3, 48), (17, "+", 6, 23), (16, "-", 7, 9)]
+EXAMPLES = [
+    ("Make 48 from 16 and 3", "<think>48 = 16 * 3</think><answer>16 * 3</answer>"),
+    ("Make 23 from 17 and 6", "<think>23 = 17 + 6</think><answer>17 + 6</answer>"),
+    ("Make 9 from 16 and 7", "<think>9 = 16 - 7</think><answer>16 - 7</answer>"),
+]
 
 OPERATIONS = {
     ast.Add: operator.add,
@@ -45,14 +49,11 @@ def build_prompt(problem: dict[str, Any], replies: Sequence[str] = ()) -> list[d
     if not problem.get("examples", False):
         return [{"role": "user", "content": RULES.format(**problem)}, prefill]
 
-    def ask(nums: Sequence[int], target: int) -> dict[str, str]:
-        return {"role": "user", "content": f"Make {target} from {' and '.join(map(str, nums))}"}
-
     messages = [{"role": "system", "content": SHORT_RULES}]
-    for a, sign, b, target in EXAMPLES:
-        reply = f"<think>{target} = {a} {sign} {b}</think><answer>{a} {sign} {b}</answer>"
-        messages += [ask([a, b], target), {"role": "assistant", "content": reply}]
-    return [*messages, ask(problem["nums"], problem["target"]), prefill]
+    for question, reply in EXAMPLES:
+        messages += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+    question = f"Make {problem['target']} from {' and '.join(map(str, problem['nums']))}"
+    return [*messages, {"role": "user", "content": question}, prefill]
 
 
 def reward(problem: dict, replies: Sequence[str], episode: Any = None) -> dict[str, float]:

@@ -767,7 +767,7 @@ def run(cfg: Config) -> None:
     chat = Chat(models.tokenizer(cfg.model), cfg.thinking, start.began)
     data = start.read_data(task, chat)
     if cfg.dry_run:
-        return dry_run.describe(cfg, chat, data, len(start.problems))
+        return dry_run.describe(cfg, chat, data)
     tracker = tracking.tracker(cfg)
 
     device = process.start()

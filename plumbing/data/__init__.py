@@ -12,7 +12,7 @@ from itertools import chain, compress
 from pathlib import Path
 from typing import Any, Self
 
-from plumbing.data import curriculum, order
+from plumbing.data import curriculum, layouts, order
 from plumbing.data.identity import Identity, problem_key
 from plumbing.data.loading import ProblemSet, load_problems
 from plumbing.data.sources import local_files, python_rows
@@ -211,22 +211,28 @@ def fitting(problems: list[Problem], task: Task, chat: Chat, limit: int) -> list
     """The problems whose first prompt has at most `limit` tokens."""
     template: dict[int, int] = {}  # the tokens that it adds, by the number of messages
 
-    def fits(messages: list[Message]) -> bool:
-        text, is_plain = "", True  # as a prompt with tools is not
-        for message in messages:
-            text += message.get("content") or ""
-            is_plain = is_plain and len(message) == 2 and "content" in message
-        if len(text) > limit and len(text) > limit * chat.longest_token:
-            return False  # tokenizing takes hundreds of bytes for each character
-        if is_plain and len(messages) not in template:
+    def surely_fits(messages: list[Message]) -> bool:
+        """A token is at least a byte, which spares us encoding short prompts."""
+        if not all(len(message) == 2 and "content" in message for message in messages):
+            return False  # as with tools
+        if len(messages) not in template:
             blank = [message | {"content": "?"} for message in messages]
             template[len(messages)] = len(chat.encode(blank)) + 16
-        # A token is at least a byte, which spares us encoding half a million short prompts.
-        if is_plain and len(text.encode(errors="replace")) + template[len(messages)] <= limit:
-            return True
+        text = "".join([message["content"] for message in messages])
+        return len(text.encode(errors="replace")) + template[len(messages)] <= limit
+
+    def fits(messages: list[Message]) -> bool:
+        if sum(len(m.get("content") or "") for m in messages) > limit * chat.longest_token:
+            return False  # tokenizing takes hundreds of bytes for each character
         return len(chat.encode(messages)) <= limit
 
-    return list(compress(problems, task.map_prompts(fits, problems)))
+    # We know what our own task puts in a prompt, so one may stand for half a million.
+    layout = layouts.load(task.layout) if task.layout and task.is_ours else None
+    widest = layout.widest(problems) if layout and hasattr(layout, "widest") else None
+    if widest and surely_fits(task.build_prompt(widest, [])):
+        return problems
+    verdicts = task.map_prompts(lambda prompt: surely_fits(prompt) or fits(prompt), problems)
+    return list(compress(problems, verdicts))
 
 
 def check_column(name: str, problems: Sequence[Problem], where: str) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from plumbing.data import Data
+from plumbing.data import Data, packing
 from plumbing.messages import say, shorten
 from plumbing.preflight import disk, memory
 from plumbing.preflight.memory import GIB
@@ -23,7 +23,7 @@ def verdict(cfg: Any, needs: memory.Estimate) -> str:
     )
 
 
-def describe(cfg: Any, chat: Chat, data: Data, problem_bytes: int) -> None:
+def describe(cfg: Any, chat: Chat, data: Data) -> None:
     prompt, problem = chat.tokenizer.decode(data.example), data.train[0]
     say("\nSettings:")
     for name, value in asdict(cfg).items():
@@ -47,6 +47,8 @@ def describe(cfg: Any, chat: Chat, data: Data, problem_bytes: int) -> None:
     say(verdict(cfg, needs))
 
     on_gpu = process.has_gpu() or not cfg.recipe.endswith("-cpu")
-    space = disk.checkpoint_bytes(cfg, 0, on_gpu) + problem_bytes
+    every = len(data.train) // 1000 + 1  # a thousand problems tell what all will take
+    space = every * len(packing.pack(data.train[::every], {}, {}))
+    space += int(disk.checkpoint_bytes(cfg, 0, on_gpu))
     count = disk.checkpoints_left(cfg, 0)
     say(f"Estimated disk: {space / GIB:.1f} GiB in {cfg.out}, for {count} checkpoint(s).")

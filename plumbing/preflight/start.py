@@ -81,8 +81,9 @@ class Start(AbstractContextManager["Start"]):
             packing.check_picklable(data.train)
         self._chat, self._train = chat, data.train
         self._record = Record(cfg, self._script, task.path, saved, reads)
-        self.problems = packing.pack(data.train, data.eval_sets, data.dropped) if refresh else b""
         if not cfg.dry_run:
+            sets = data.train, data.eval_sets
+            self.problems = packing.pack(*sets, data.dropped) if refresh else b""
             disk.check(cfg, self.step, len(self.problems))
         return data
 

@@ -83,6 +83,7 @@ class Task:
     ) -> None:
         """The values of --task, --task-args, --max-turns and --reward-timeout."""
         self.path = task_path(task)
+        self.is_ours = task_name(task) in BUILT_IN
         self._options = {**_options(args), "max_turns": max_turns}
         self._module = _load(self.path)
         self.layout: str | None = getattr(self._module, "LAYOUT", None)

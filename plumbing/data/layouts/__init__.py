@@ -9,8 +9,8 @@ new file here, of which wordle.py is the shortest. It defines:
     to_problem(row, columns)  it may raise UnusableRow, to have the row dropped and counted
     identity(problem)         text that is equal for two copies of one problem, and for no others
 
-It may also define `table(problems)`, those that training must leave alone, and
-`check(problems, unused_columns, source)`, which refuses or warns of what looks wrong.
+It may also define `table(problems)`, those that training must leave alone, `widest(problems)`,
+and `check(problems, unused_columns, source)`, which refuses or warns of what looks wrong.
 """
 
 import re

@@ -40,11 +40,20 @@ def to_problem(row: Row, columns: Columns) -> Problem:
     if len(nums) > MAX_NUMBERS:
         raise UnusableRow(f"more than {MAX_NUMBERS} numbers")
     problem = labelled({"nums": list(map(_whole, nums)), "target": _whole(row.get("target"))})
-    return problem | labels(row, skip=NOT_LABELS)
+    return problem if len(row) == 2 else problem | labels(row, skip=NOT_LABELS)
 
 
 def identity(problem: Problem) -> str:
     return str(puzzles.identity(problem))
+
+
+def widest(problems: list[Problem]) -> Problem | None:
+    """For a large set, a puzzle whose prompt is as long as any. `examples` changes a prompt too."""
+    if len(problems) < TABLE_MAX_SEARCHED or present(problems, ["examples"]):
+        return None
+    lists = [problem["nums"] for problem in problems]
+    number = -max(map(abs, chain([problem["target"] for problem in problems], *lists)))
+    return labelled({"nums": [number] * max(map(len, lists)), "target": number})
 
 
 def _split(text: str) -> list[str]:
