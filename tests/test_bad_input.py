@@ -43,12 +43,12 @@ def test_with_no_gpu_a_gpu_recipe_names_the_cpu_one_unless_a_model_was_chosen(ti
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--group-size 1", "--group-size must be 2 or more"),
-        ("--eval-samples 0", "--eval-samples must be more than 0"),
-        ("--steps 0", "--steps must be more than 0"),
-        ("--temperature 0", "--temperature must be"),
-        ("--lr nan", "--lr must be a finite number"),
-        ("--kl-coef -1", "--kl-coef must be 0 or more"),
+        ("--group-size 1", "--group-size is 1. Input should be greater than or equal to 2"),
+        ("--eval-samples 0", "--eval-samples is 0. Input should be greater than 0"),
+        ("--steps 0", "--steps is 0. Input should be greater than 0"),
+        ("--temperature 0", "--temperature is 0.0. Input should be greater"),
+        ("--lr nan", "--lr is nan. Input should be a finite number"),
+        ("--kl-coef -1", "--kl-coef is -1.0. Input should be greater than or equal to 0"),
         ("--betas 0.9 1", "--betas"),
         ("--max-tokens 500", "Raise --max-model-len"),
         ("--max-model-len 100000", "Pass --max-model-len 8192 or less"),

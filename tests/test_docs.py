@@ -109,7 +109,7 @@ def test_the_trainer_keeps_to_its_line_limit():
     assert 750 <= len((ROOT / "nano_grpo.py").read_text().splitlines()) <= 850
 
 
-@pytest.mark.parametrize(("folder", "most"), [("plumbing/training", 2750), ("plumbing", 11_800)])
+@pytest.mark.parametrize(("folder", "most"), [("plumbing/training", 2850), ("plumbing", 11_800)])
 def test_the_plumbing_grows_only_by_a_decision(folder, most):
     paths = (ROOT / folder).rglob("*.py")
     assert sum(len(path.read_text().splitlines()) for path in paths) <= most

@@ -132,7 +132,3 @@ def test_the_problems_count_and_so_does_a_download_until_it_is_cached(
     with cached.open("wb") as sparse:
         sparse.truncate(2 * shape.parameters)
     disk.check(cfg, 0, 0)
-    cached.unlink()
-    free(5)
-    with pytest.raises(UserError, match="set HF_HOME"):
-        disk.check(cfg, 0, 0)

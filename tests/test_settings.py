@@ -77,8 +77,8 @@ def test_a_users_recipe_file_starts_from_ours(tmp_path, tiny, heading):
         ("steps = 2.5", "valid integer"),
         ("steps = true", "valid integer"),
         ('lr = "1e-5"', "valid number"),
-        ("lr = nan", "--lr must be a finite number"),
-        ("group_size = 1", "--group-size must be 2 or more"),
+        ("lr = nan", "--lr is nan. Input should be a finite number"),
+        ("group_size = 1", "--group-size is 1. Input should be greater than or equal to 2"),
         ('eval_data = "math500"', "valid array"),
         ("betas = [0.9]", "sets betas to [0.9]"),
         ("seed = 2020-01-01", "valid integer"),
@@ -125,14 +125,13 @@ def test_a_stop_string_typed_in_a_shell_gets_its_line_breaks(typed, meant):
     [
         ("--loss cispo", ["--loss"]),
         ("--loss cispo --updates-per-step 2", []),
-        ("--loss cispo --steps-per-sample 2 --clip-high=0.3", ["--clip-high"]),
+        ("--clip-high=0.3", ["--clip-high"]),
         ("--clip-high 0.3 --tied resample", []),
-        ("--lora-alpha 8 --eval-every 0 --eval-samples 4", ["--lora-alpha", "--eval-samples"]),
         ("--recipe math-cispo", []),
         ("--recipe math --loss cispo", []),
     ],
 )
-def test_the_start_names_each_flag_that_was_set_and_cannot_act(capsys, flags, idle):
+def test_the_start_names_each_limit_that_was_set_and_cannot_act(capsys, flags, idle):
     settings.parse(grpo.Config, f"--task countdown --dry-run {flags}".split())
     assert re.findall(r"(\S+) has no effect", capsys.readouterr().out) == idle
 

@@ -16,7 +16,6 @@ from plumbing.data import curriculum, layouts, order
 from plumbing.data.identity import Identity, problem_key
 from plumbing.data.loading import ProblemSet, load_problems
 from plumbing.data.sources import local_files, python_rows
-from plumbing.data.values import seldom_collecting
 from plumbing.messages import UserError, choices, say
 from plumbing.training.chat import Chat
 from plumbing.training.protocols import Groups, Message, Problem
@@ -41,7 +40,6 @@ class Data:
         self._limit = min(cfg.max_prompt_tokens, cfg.max_model_len - 1)  # of a first prompt
 
     @classmethod
-    @seldom_collecting()
     def read(cls, cfg: Any, task: Task, chat: Chat) -> Self:
         data = cls(cfg, task, chat)
         found = data._load(cfg.data, for_eval=False)

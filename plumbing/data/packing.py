@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 from plumbing.data.identity import digest, spelled
-from plumbing.data.values import seldom_collecting
 from plumbing.messages import UserError
 from plumbing.training.protocols import Problem
 from plumbing.training.unpickle import Trust
@@ -29,20 +28,14 @@ Sets = dict[str, list[Problem]]
 Dropped = dict[str, Counter[str]]
 
 SCALARS = {str, int, float, bool, type(None)}
-BATCH_ROWS = 100
 _stored: dict[int, tuple[dict[str, Any], Problem]] = {}  # by id(), so each row is kept alive
 
 
 def is_json(value: Any) -> bool:
-    """Would this list or dict come back from JSON with the same types?"""
-    if type(value) is dict and set(map(type, value)) <= {str}:
-        value = value.values()
-    elif type(value) is not list:
-        return False
-    for item in value:  # noqa: SIM110, since all() takes twice as long
-        if type(item) not in SCALARS and not is_json(item):
-            return False
-    return True
+    """Would it come back from JSON with the same types?"""
+    if type(value) is dict:
+        return set(map(type, value)) <= {str} and all(map(is_json, value.values()))
+    return all(map(is_json, value)) if type(value) is list else type(value) in SCALARS
 
 
 def object_names(rows: Sequence[Problem]) -> list[str]:
@@ -74,17 +67,9 @@ def pack(train: list[Problem], eval_sets: Sets, dropped: Mapping[str, Mapping[st
     with io.TextIOWrapper(compressed, encoding="ascii") as text:
         print(json.dumps({"dropped": dropped}), file=text)
         for name, problems in [(None, train), *eval_sets.items()]:
-            for start in range(0, len(problems), BATCH_ROWS):
-                rows = [{"set": name, **stored(p)} for p in problems[start : start + BATCH_ROWS]]
-                print(_lines(rows), file=text)
+            for problem in problems:
+                text.write(json.dumps({"set": name, **stored(problem)}) + "\n")
     return packed.getvalue()
-
-
-def _lines(rows: list[dict[str, Any]]) -> str:
-    """A call of json.dumps costs more than a short row does, so one array is cut into lines."""
-    pieces = json.dumps(rows)[1:-1].split(', {"set": ')
-    is_clean_cut = len(pieces) == len(rows)  # or else some problem holds the same words
-    return '\n{"set": '.join(pieces) if is_clean_cut else "\n".join(map(json.dumps, rows))
 
 
 def stored(problem: Problem) -> dict[str, Any]:
@@ -100,7 +85,6 @@ def stored(problem: Problem) -> dict[str, Any]:
     return {"looks": digest(spelled(problem)), "pickle": base64.b64encode(content).decode()}
 
 
-@seldom_collecting()
 def unpack(
     path: Path,
     python_rows: Callable[[str | None], Iterable[Problem]],

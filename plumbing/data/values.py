@@ -1,12 +1,11 @@
 """What the rows of every format share: their names, their limits, and what their values are."""
 
 import ast
-import gc
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from plumbing.data.spreadsheets import warn_of_altered
@@ -28,19 +27,6 @@ MAYBE_LOST_BACKSLASH = (
     r"|\r(?=(?:ho|angle|floor|ceil|m|vert|brace)(?![a-z]| ?=))"
     r"|\n(?=(?:eq|abla|otin|[lg]eq)(?![a-z]| ?=)))"
 )
-
-
-@contextmanager
-def seldom_collecting() -> Iterator[None]:
-    """Rows are no garbage, but as they pile up, Python would search them again and again."""
-    usual = gc.get_threshold()
-    gc.set_threshold(5_000_000)  # and not never: a user's code may make garbage
-    try:
-        yield
-        if gc.get_count()[0] > 500_000:  # new objects, which every later search is spared too
-            gc.freeze()
-    finally:
-        gc.set_threshold(*usual)
 
 
 def tidy(name: str) -> str:

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+import tomllib
 from copy import copy
 from datetime import datetime
 from pathlib import Path
@@ -20,38 +21,8 @@ Row = dict[str, Any]
 
 MIGRATED = "migrated"  # the folder that rebuild.py adds to a run
 
-# How a run behaved without each of these. It was newer than the run, or a fork had deleted it.
-WITHOUT: dict[str, Any] = {
-    "task_args": [],
-    "decontaminate": [],
-    "curriculum": "",
-    "max_turns": 1,
-    "max_prompt_tokens": 1024,
-    "temperature": 1.0,
-    "thinking": False,
-    "stop": [],
-    "steps_per_sample": 1,
-    "kl_coef": 0.0,
-    "lora_rank": 0,
-    "dtype": "auto",
-    "fp32_head": False,
-    "prefix_tree": True,
-    "micro_batch_tokens": 8192,
-    "gradient_checkpointing": False,
-    "gpu_gib": None,
-    "holdout": None,
-    "eval_data": [],
-    "eval_limit": 0,
-    "eval_by": [],
-    "eval_every": 0,
-    "eval_temperature": 1.0,
-    "eval_samples": None,
-    "save_every": 0,
-    "log_groups": 2,
-    "reward_timeout": 120.0,
-    "wandb": "",
-    "dry_run": False,
-}
+_ABSENT = tomllib.loads(Path(__file__).with_name("absent.toml").read_text(encoding="utf-8"))
+WITHOUT: dict[str, Any] = dict.fromkeys(_ABSENT["unset"]) | _ABSENT["values"]
 
 
 # ---- config.json ----

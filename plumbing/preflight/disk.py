@@ -36,23 +36,11 @@ def check(cfg: Any, step: int, problem_bytes: int) -> None:
     if not out.is_dir() or not os.access(out, os.W_OK):
         raise UserError(f"Cannot write to {out}. Choose another --out.")
 
-    download = 0
-    if not models.is_local(cfg.model):
-        folder = Path(HF_HUB_CACHE, f"models--{cfg.model.replace('/', '--')}")
-        cached = _size(folder, "snapshots/*/*")
-        download = max(0, 2 * memory.shape_of(cfg.model).parameters - cached)
-    free = shutil.disk_usage(hub).free
-    if free < download:
-        raise UserError(
-            f"The model's download needs {download / GIB:.1f} GiB, and {hub} has "
-            f"{free / GIB:.1f} free. Free some space, or set HF_HOME to a folder on another disk."
-        )
-
-    free = shutil.disk_usage(out).free
-    room = free - problem_bytes
+    room = shutil.disk_usage(out).free - problem_bytes
     room += _size(Path(cfg.out), "checkpoints/.*.partial/**/*")  # which a kill left behind
-    if out.stat().st_dev == hub.stat().st_dev:
-        room -= download
+    if not models.is_local(cfg.model) and out.stat().st_dev == hub.stat().st_dev:
+        cached = _size(Path(HF_HUB_CACHE), f"models--{cfg.model.replace('/', '--')}/snapshots/*/*")
+        room -= max(0, 2 * memory.shape_of(cfg.model).parameters - cached)  # the download
     saves = checkpoint_bytes(cfg, step, process.has_gpu())
     if saves > room:
         fewest = checkpoint_bytes(replace(cfg, save_every=0), step, process.has_gpu())

@@ -16,7 +16,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from plumbing import install_cpu
 from plumbing.messages import UserError, choices, flag, say
-from plumbing.preflight import effects, idle_flags
+from plumbing.preflight import effects
 from plumbing.preflight.resume import has_trained
 from plumbing.storage import record
 from plumbing.storage.stored import StoredRun
@@ -26,13 +26,6 @@ from plumbing.training.tasks import BUILT_IN, task_name, task_path
 
 RECIPES = ROOT / "recipes.toml"
 TYPED_ESCAPE = re.compile(r"(?<!\\)\\([nrt])(?![a-z])")  # \n, but not \nabla
-RANGES = {  # pydantic's kinds of error, in our words
-    "greater_than": "more than {gt:g}",
-    "greater_than_equal": "{ge:g} or more",
-    "less_than": "less than {lt:g}",
-    "less_than_equal": "{le:g} or less",
-    "finite_number": "a finite number",
-}
 
 
 def check_ranges(values: Any) -> None:
@@ -44,10 +37,7 @@ def check_ranges(values: Any) -> None:
         try:
             TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
         except ValidationError as error:
-            first = error.errors()[0]
-            wanted = RANGES.get(first["type"], f"valid ({first['msg']})")
-            wanted = wanted.format(**first.get("ctx", {}))
-            raise UserError(f"{flag(name)} must be {wanted}, and is {value}.") from error
+            raise UserError(f"{flag(name)} is {value}. {error.errors()[0]['msg']}.") from error
 
 
 def check_settings(cfg: Any) -> None:
@@ -64,6 +54,15 @@ def check_settings(cfg: Any) -> None:
             f"--overlong-tokens is more than --max-tokens {cfg.max_tokens}. "
             "Lower it, or turn the penalty off with --overlong-tokens 0."
         )
+
+
+def _note_idle_limits(cfg: Mapping[str, Any], chosen: set[str]) -> None:
+    """So that no ablation is run in vain. A fork may have deleted any of these fields."""
+    is_on_policy = cfg.get("updates_per_step") == cfg["steps_per_sample"] == 1
+    limits = chosen & {"loss", "clip_low", "clip_high", "cispo_cap"}
+    for name in sorted(limits) if is_on_policy and cfg.get("tied") != "resample" else ():
+        remedy = "Raise --updates-per-step or --steps-per-sample"
+        say(f"Note: {flag(name)} has no effect here, since on-policy every ratio is 1. {remedy}.")
 
 
 def _tables(path: Path) -> dict[str, Any]:
@@ -205,7 +204,7 @@ def parse(config_class: type, argv: Sequence[str] | None = None) -> Any:
     if not cfg.task:
         raise UserError(f"Give a --task or a --recipe. The recipes are: {', '.join(recipes())}.")
     check_settings(cfg)
-    idle_flags.mention(asdict(cfg), chosen)
+    _note_idle_limits(vars(cfg), chosen)
 
     if not cfg.dry_run:
         check_installation()

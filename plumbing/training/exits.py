@@ -190,8 +190,8 @@ def clean_exit() -> Iterator[None]:
     """Around a whole command."""
     if state.started:
         gc.collect()  # an earlier run's engine must go now, and not in the middle of this one
-    # The libraries make millions of objects that last. Searching them for garbage takes seconds.
-    gc.set_threshold(700, 10, 200)
+    # Libraries and rows are millions of objects that last. Seldom search those for garbage.
+    gc.set_threshold(2000, 10, 300)
     atexit.register(gc.freeze)
     started_before = ranks.have_met()
     signals = [signal.SIGINT, signal.SIGTERM]

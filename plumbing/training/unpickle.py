@@ -6,6 +6,7 @@ A pickle can call any function that it names. So it may name only those that mak
 import io
 import pickle
 import sys
+import tomllib
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -18,29 +19,7 @@ Name = tuple[str, str]  # a module, and a class or a function in it
 
 PROTOCOL = 4
 NOT_DATA = ("Sampler", "Trainer")  # making one of these loads a model, which can run its code
-PLAIN = {
-    "builtins": "set frozenset bytearray complex range slice bytes int float list dict",
-    "__builtin__": "set frozenset bytearray complex xrange slice bytes long float list dict",
-    "_codecs": "encode",
-    "collections": "OrderedDict Counter defaultdict deque",
-    "datetime": "date time datetime timedelta timezone",
-    "decimal": "Decimal",
-    "fractions": "Fraction",
-    "numpy": "ndarray dtype",
-    "numpy._core.multiarray": "_reconstruct scalar",
-    "numpy._core.numeric": "_frombuffer",
-    "numpy.random._pcg64": "PCG64",
-    "numpy.random._pickle": "__generator_ctor __bit_generator_ctor",
-    "numpy.random.bit_generator": "SeedSequence __pyx_unpickle_SeedSequence",
-    "random": "Random",
-    "torch": "Size device bfloat16 float32 float64 int64",
-    "torch._C": "Generator",
-    "types": "SimpleNamespace",
-    "torch._utils": "_rebuild_tensor_v2",
-    "deepspeed.runtime.fp16.loss_scaler": "LossScaler",
-    "deepspeed.runtime.zero.config": "ZeroStageEnum",
-    "deepspeed.utils.tensor_fragment": "fragment_address",
-}
+PLAIN = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 
 
 class Trust:
@@ -85,7 +64,7 @@ class Trust:
                     return super().find_class(module, name)
                 raise UserError(
                     f"{module}.{name} is not known to be plain data, so a run's folder may not "
-                    "hold it. If you trust it, add it to plumbing/training/unpickle.py."
+                    "hold it. If you trust it, add it to plumbing/training/unpickle.toml."
                 )
 
         return Unpickler
