@@ -12,12 +12,15 @@ READY := .venv/$(if $(GPU),gpu,cpu)-installed
 REQUIREMENTS := requirements.txt requirements-cpu.txt requirements-common.txt requirements-dev.txt
 UV := .venv-lock/bin/uv
 
-.PHONY: install train test smoke rehearse bench gpu-check lock
+.PHONY: install train aha test smoke rehearse bench gpu-check lock
 
 install: $(READY)
 
 train: $(READY)
 	.venv/bin/python nano_grpo.py --recipe $(if $(GPU),countdown,countdown-cpu) --resume $(ARGS)
+
+aha: $(CPU_VENV)/cpu-installed
+	$(CPU_VENV)/bin/python docs/examples/aha/run.py $(ARGS)
 
 test: $(CPU_VENV)/dev-installed
 	$(CPU_VENV)/bin/ruff check .

@@ -13,7 +13,9 @@ import random
 import re
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
@@ -21,10 +23,13 @@ import nano_grpo as grpo
 from plumbing.data import load_problems
 from plumbing.messages import UserError, say, shorten
 from plumbing.preflight import model_types, settings
-from plumbing.training import exits, models, process, tree
+from plumbing.training import checkpoint, exits, files, models, process, tree
+from plumbing.training.format import checkpoint_path, checkpoints
+from plumbing.training.unpickle import Trust
 from plumbing.training.weights import Export, save_model
 
 LEFT_OUT = ("tool_calls", "reasoning_content", "reasoning", "thinking")  # of a reply's tokens
+LOSS_LINES = 10  # about how many times the loss is printed
 
 
 def demonstration(messages, chat):
@@ -63,7 +68,15 @@ def update(trainer, batch, cfg, lr):
     return loss
 
 
-def train(demos, cfg):
+def write_whole(folder, save):
+    """`save` fills a draft, which then gets the folder's name: a kill leaves all of it or none."""
+    files.remove(files.draft(folder))
+    save(files.draft(folder))
+    files.publish(folder)
+
+
+def train(demos, cfg, keep_in=None):
+    """With a folder to `keep_in`, save there every --save-every steps, and go on from the last."""
     if Path(cfg.out).exists():
         raise UserError(f"{cfg.out} exists. Give --out a new folder.")
     if cfg.dry_run or cfg.resume or cfg.wandb:
@@ -75,13 +88,25 @@ def train(demos, cfg):
 
     trainer = grpo.Trainer(cfg, process.start())
     grpo.check_tree(trainer.model, episodes[0].tokens, cfg)
-    rng = random.Random(cfg.seed)
+    export, rng, losses = Export(chat, cfg.model), random.Random(cfg.seed), []
+    done = max(checkpoints(keep_in), default=0) if keep_in else 0
+    if done:
+        checkpoint.load(trainer.engine, checkpoint_path(keep_in, done), Trust())
+        say(f"Resuming the warm start after step {done}.")
+
     for step in range(1, cfg.steps + 1):
         batch = rng.sample(episodes, min(cfg.prompts_per_step, len(episodes)))
-        loss = update(trainer, batch, cfg, grpo.learning_rate(step, cfg))
-        say(f"Step {step}/{cfg.steps}: loss {loss:.3f}")
-        exits.check_alive(loss)
-    save_model(trainer.model, Export(chat, cfg.model), Path(cfg.out))
+        if step <= done:  # its batch is still drawn, so that the later ones are the same
+            continue
+        losses.append(update(trainer, batch, cfg, grpo.learning_rate(step, cfg)))
+        exits.check_alive(losses[-1])
+        if step % max(1, cfg.steps // LOSS_LINES) == 0 or step == cfg.steps:
+            say(f"Step {step}/{cfg.steps}: loss {fmean(losses):.3f}")
+            losses.clear()
+        if keep_in and step % cfg.save_every == 0:
+            save = partial(checkpoint.save, trainer, {}, export)
+            write_whole(checkpoint_path(keep_in, step), save)
+    write_whole(Path(cfg.out), partial(save_model, trainer.model, export))
     say(f"Done. The model is in {cfg.out}.")
 
 

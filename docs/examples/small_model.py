@@ -21,13 +21,14 @@ TEMPLATE = (
 SPECIAL = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
 # These never merge with their neighbours: a digit, Wordle's letters, marks and words, and the tag
 # with which Countdown starts a reply.
-ALONE = Regex(r"\d| ?\b[A-Z]\b|[A-Z]{5}|<think>")
+ALONE = r"\d| ?\b[A-Z]\b|[A-Z]{5}|<think>"
 
 
-def fitted_tokenizer(texts):
+def fitted_tokenizer(texts, alone):
     tokenizer, as_bytes = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel
+    apart = pre_tokenizers.Split(Regex(alone), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(ALONE, "isolated"), as_bytes(add_prefix_space=False, use_regex=False)]
+        [apart, as_bytes(add_prefix_space=False, use_regex=False)]
     )
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
@@ -42,11 +43,11 @@ def fitted_tokenizer(texts):
     )
 
 
-def main(demos, folder):
+def main(demos, folder, alone=ALONE):
     texts = []
     for line in Path(demos).read_text().splitlines():
         texts += [message["content"] for message in json.loads(line)["messages"]]
-    tokenizer = fitted_tokenizer(texts)
+    tokenizer = fitted_tokenizer(texts, alone)
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=128,
