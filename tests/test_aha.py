@@ -1,12 +1,16 @@
 """`make aha`: its demonstrations, and the whole command on a few steps."""
 
 import json
+import os
 import re
+import shutil
 import signal
 import subprocess
+import tomllib
+from pathlib import Path
 
 import pytest
-from helpers import read_lines, same_weights, saved_weights
+from helpers import same_weights, saved_weights
 from launch import ROOT, Job, launch
 
 import countdown_task
@@ -16,7 +20,7 @@ from plumbing.graders.puzzles import identity
 from plumbing.storage.stored import read_config, read_log
 
 COMMAND = "docs.examples.aha.run"
-SHRUNK = "--warm-steps 40 --steps 2 --prompts-per-step 2 --holdout 4 --max-tokens 40".split()
+SHRUNK = "--steps 2 --prompts-per-step 2 --holdout 4 --max-tokens 40".split()
 TRY = re.compile(r"(\d . \d) = (-?\d+) then (. \d) = (-?\d+) vs (\d+): (yes|no)")
 
 
@@ -68,44 +72,76 @@ def test_make_uses_the_cpus_environment_beside_a_gpu():
     assert last == ".venv-cpu/bin/python docs/examples/aha/run.py --seed 1"
 
 
-def fewer_demonstrations():
+def shrink_the_warm_start():
+    from docs.examples.aha import run
+
     puzzles.DEMONSTRATIONS = 300
+    recipe = tomllib.loads((run.HERE / "warm.toml").read_text())
+    recipe |= {"steps": 40, "save_every": 10, "prompts_per_step": 8}
+    run.HERE = Path(shutil.copytree(run.HERE, "recipes", dirs_exist_ok=True)).resolve()
+    (run.HERE / "warm.toml").write_text("".join(f"{k} = {v!r}\n" for k, v in recipe.items()))
 
 
 def aha(folder, *flags):
     env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "no-models")}
-    return Job(COMMAND, *SHRUNK, *flags, cwd=folder, env=env, before=fewer_demonstrations)
+    return Job(COMMAND, *SHRUNK, *flags, cwd=folder, env=env, before=shrink_the_warm_start)
 
 
 def test_a_dry_run_and_a_bad_flag_train_nothing(tmp_path):
     job = aha(tmp_path, "--no-such-flag").wait()
-    assert job.status == 2 and "--no-such-flag" in job.output and not any(tmp_path.iterdir())
+    assert job.status == 2 and "--no-such-flag" in job.output and not (tmp_path / "runs").exists()
     job = aha(tmp_path, "--dry-run", "--control").wait()
     assert job.status == 0 and "'runs/aha-control'" in job.output, job.output
     assert [path.name for path in (tmp_path / "runs").iterdir()] == [".aha"]
     assert not list(tmp_path.rglob("warm"))
 
 
-def test_the_command_makes_an_ordinary_run_and_goes_on_when_run_again(tmp_path):
-    run = tmp_path / "runs/aha"
-    first = aha(tmp_path, "--seed", 3).wait()
-    assert first.status == 0, first.output
-    assert first.output.count(": loss ") == 10
-    assert re.search(r"(?s)Make \d+ from .*Before\n  <think>.*After\n  <think>", first.output)
-    config = read_config(run)
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """A folder in which the command has run without a stop, and what it printed."""
+    folder = tmp_path_factory.mktemp("aha")
+    job = aha(folder, "--seed", 3).wait()
+    assert job.status == 0, job.output
+    return folder, job.output
+
+
+def test_the_command_makes_an_ordinary_run_and_ends_with_a_puzzle(whole):
+    folder, output = whole
+    assert output.count(": loss ") == 10
+    assert re.search(r"(?s)Make \d+ from .*Before\n  <think>.*After\n  <think>", output)
+    config = read_config(folder / "runs/aha")
     assert (config["trainer"], config["task"], config["seed"]) == ("nano_grpo.py", "countdown", 3)
     assert (config["overlong_tokens"], config["task_args"]) == (0, [])
 
-    again = aha(tmp_path, "--seed", 3, "--steps", 3).wait()
-    assert again.status == 0 and "after step 2" in again.output and "loss" not in again.output
+
+def test_a_stopped_warm_start_goes_on_to_the_same_weights(whole, tmp_path):
+    job = aha(tmp_path)
+    job.wait_until(lambda: list(tmp_path.glob("runs/.aha/*/unfinished/checkpoints/step-*")))
+    os.kill(job.process.pid, signal.SIGINT)
+    assert job.wait().status == 130 and not list(tmp_path.glob("runs/.aha/*/warm"))
+    (folder,) = tmp_path.glob("runs/.aha/*")
+    (folder / ".warm.partial").mkdir()  # as a kill during the last save would leave
+    (folder / ".warm.partial/half").touch()
+
+    job = aha(tmp_path).wait()
+    assert job.status == 0 and "Resuming the warm start after step" in job.output, job.output
+    unstopped = whole[0] / folder.relative_to(tmp_path)  # which had another --seed
+    assert same_weights(saved_weights(folder / "warm"), saved_weights(unstopped / "warm"))
+    assert not (folder / "warm/half").exists() and not (folder / "unfinished").exists()
+
+
+def test_a_run_goes_on_when_run_again_and_the_benchmark_agrees_with_its_log(whole):
+    folder, run = whole[0], whole[0] / "runs/aha"
+    job = aha(folder, "--seed", 3, "--steps", 3).wait()
+    assert job.status == 0 and "after step 2" in job.output and ": loss " not in job.output
     assert [row["step"] for row in read_log(run)] == [0, 1, 2, 3]
 
-    job = launch("eval", "--run", "runs/aha", "--out", "runs/aha/evals/aha", cwd=tmp_path)
+    job = launch("eval", "--run", "runs/aha", "--out", "runs/aha/evals/aha", cwd=folder)
     assert job.status == 0, job.output
-    benchmark.main([str(tmp_path / "aha.png"), str(run)])
+    benchmark.main([str(folder / "aha.png"), str(run)])
     logged = [read_log(run)[step]["eval/holdout/reply_tokens"] for step in (0, 3)]
     assert benchmark.table_row(run)["Tokens"] == "{:.1f} → {:.1f}".format(*logged)
-    assert (tmp_path / "aha.png").stat().st_size > 10_000
+    assert (folder / "aha.png").stat().st_size > 10_000
 
 
 def test_the_table_tells_right_replies_from_wrong_ones(tmp_path):

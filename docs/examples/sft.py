@@ -24,6 +24,7 @@ from plumbing.data import load_problems
 from plumbing.messages import UserError, say, shorten
 from plumbing.preflight import model_types, settings
 from plumbing.training import checkpoint, exits, files, models, process, tree
+from plumbing.training.folder import prune
 from plumbing.training.format import checkpoint_path, checkpoints
 from plumbing.training.unpickle import Trust
 from plumbing.training.weights import Export, save_model
@@ -106,6 +107,7 @@ def train(demos, cfg, keep_in=None):
         if keep_in and step % cfg.save_every == 0:
             save = partial(checkpoint.save, trainer, {}, export)
             write_whole(checkpoint_path(keep_in, step), save)
+            prune(keep_in)
     write_whole(Path(cfg.out), partial(save_model, trainer.model, export))
     say(f"Done. The model is in {cfg.out}.")
 

@@ -62,7 +62,7 @@ def main(demos, folder, alone=ALONE):
     model = LlamaForCausalLM(config)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    print(f"{folder} has {model.num_parameters():,} weights and {len(tokenizer)} tokens.")
+    print(f"The random model has {model.num_parameters():,} weights and {len(tokenizer)} tokens.")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ TARGETS = range(1, 100)
 ALONE = r"-?\d+|: (yes|no)\n|<think>"
 
 DEMONSTRATIONS = 16_000
-GIVE_UP = 0.85  # the chance of answering with a try that has just failed
+GIVE_UP = 0.9  # the chance of answering with a try that has just failed
 PATIENT = 0.06  # the share that never give up. Without them the model cannot write a long reply
 DRILLS = 0.15  # the share that only practise the check, to which a search seldom says yes
 

@@ -10,8 +10,8 @@ folder share a warm start, which is kept beside them in .aha/.
 
 import argparse
 import json
-import shutil
 import sys
+import tomllib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,9 +20,10 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
 
-from plumbing.training import exits, files, process
+from plumbing.training import process
 
 process.prepare_libraries()  # before transformers is imported
+# ruff: noqa: E402
 
 import torch
 import transformers
@@ -35,46 +36,54 @@ from docs.examples.aha import puzzles
 from plumbing.messages import UserError, say
 from plumbing.preflight import settings
 from plumbing.storage.stored import StoredRun, read_log
-from plumbing.training import models
+from plumbing.training import exits, files, models
 
 HERE = Path(__file__).resolve().parent
 MOST_LOOKED_AT = 30  # held-out puzzles, for one to show
 
 
-def jsonl(rows: list[dict[str, Any]]) -> bytes:
+def jsonl(rows: list[Any]) -> bytes:
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
-def warm_start(runs: Path, control: bool, cfg: grpo.Config, train: bool) -> tuple[Path, Path]:
-    """Make whatever is still missing. -> the trainer's --data and --model."""
-    problems, shown = puzzles.split()
-    chats = puzzles.demonstrations(shown, control, cfg.seed)
-    demos = jsonl([{"id": n, "messages": chat} for n, chat in enumerate(chats)])  # ids keep repeats
-    # The name follows from what goes in, so an edit to the puzzles or the recipe takes effect.
-    inputs = jsonl(problems) + demos + puzzles.ALONE.encode() + (HERE / "warm.toml").read_bytes()
-    name = f"{'control' if control else 'search'}-{cfg.steps}-{files.digest_of(inputs)[:8]}"
-    folder = runs / ".aha" / name  # hidden, so that runs/* holds only runs
-    data, demo_file = folder / "problems.jsonl", folder / "demos.jsonl"
-    untrained, unfinished, warm = folder / "random", folder / "unfinished", folder / "warm"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot make {folder}: {error.strerror}. Choose another --out.") from error
+class WarmStart:
+    """The trainer's --data and --model. Each part is written whole or not at all, and only once."""
 
-    with FileLock(folder / ".lock"):  # of two runs that start together, one waits for the other
-        files.write(data, jsonl(problems))
-        if warm.exists():
-            return data, warm
-        files.write(demo_file, demos)
-        if not untrained.exists():
-            sft.write_whole(untrained, partial(small_model.main, demo_file, alone=puzzles.ALONE))
-        if not train:
-            return data, untrained
-        say(f"The warm start: {cfg.steps:,} steps on {len(chats):,} demonstrations.")
-        cfg = replace(cfg, model=str(untrained), out=str(warm))
-        sft.train(str(demo_file), cfg, keep_in=unfinished)
-        shutil.rmtree(unfinished, ignore_errors=True)
-    return data, warm
+    def __init__(self, runs: Path, control: bool, seed: int) -> None:
+        problems, shown = puzzles.split()
+        chats = puzzles.demonstrations(shown, control, seed)
+        self._flags = ["--recipe", str(HERE / "warm.toml"), "--seed", str(seed)]
+        self._problems = jsonl(problems)
+        # sft.py would drop a repeated chat, but for its id.
+        self._demos = jsonl([{"id": n, "messages": chat} for n, chat in enumerate(chats)])
+
+        # The name follows from what goes in, so an edit to the puzzles or the recipe takes effect.
+        recipe = tomllib.loads((HERE / "warm.toml").read_text())
+        digest = files.digest_of(self._problems + self._demos + jsonl([recipe, puzzles.ALONE]))
+        name = f"{'control' if control else 'search'}-{digest[:8]}"
+        self.folder = runs / ".aha" / name  # hidden, so that runs/* holds only runs
+        self.data, self.model = self.folder / "problems.jsonl", self.folder / "warm"
+        self.untrained = self.folder / "random"
+
+    def make(self, trained: bool) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            message = f"Cannot make {self.folder}: {error.strerror}. Choose another --out."
+            raise UserError(message) from error
+        demos, unfinished = self.folder / "demos.jsonl", self.folder / "unfinished"
+        with FileLock(self.folder / ".lock"):  # of two runs that start together, one waits
+            files.write(self.data, self._problems)
+            files.write(demos, self._demos)
+            if not self.untrained.exists():
+                build = partial(small_model.main, demos, alone=puzzles.ALONE)
+                sft.write_whole(self.untrained, build)
+            if trained and not self.model.exists():
+                say("The warm start, which takes a few minutes, and is kept for later runs:")
+                places = ["--model", str(self.untrained), "--out", str(self.model)]
+                cfg = settings.parse(grpo.Config, [*self._flags, *places])
+                sft.train(str(demos), cfg, keep_in=unfinished)
+                files.remove(unfinished)
 
 
 def attempt(model: Any, chat: grpo.Chat, puzzle: puzzles.Puzzle, cfg: grpo.Config) -> str:
@@ -87,7 +96,7 @@ def attempt(model: Any, chat: grpo.Chat, puzzle: puzzles.Puzzle, cfg: grpo.Confi
 
 
 def show_change(cfg: grpo.Config) -> None:
-    """The first and last evaluations, and the first held-out puzzle that went from wrong to right."""
+    """The first and last evaluations, and a held-out puzzle that went from wrong to right."""
     run, chat = Path(cfg.out), grpo.Chat(models.tokenizer(cfg.model))
     scores = [row for row in read_log(run) if "eval/holdout/correct" in row]
     if not scores or cfg.task != "countdown":
@@ -106,7 +115,7 @@ def show_change(cfg: grpo.Config) -> None:
         before, after = attempt(start, chat, puzzle, cfg), attempt(end, chat, puzzle, cfg)
         was, now = (countdown_task.reward(puzzle, [reply])["correct"] for reply in (before, after))
         if now > was:
-            say("\nThe first of them that goes from wrong to right, with one reply of each model:")
+            say("\nThe first held-out puzzle that goes from wrong to right, in one reply of each:")
             break
     else:
         say("\nNone that we looked at goes from wrong to right. This is the last:")
@@ -119,22 +128,21 @@ def main(argv: list[str]) -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--control", action="store_true", help="no demonstration tries twice")
-    parser.add_argument("--warm-seed", default="0", help="draws and orders the demonstrations")
-    parser.add_argument("--warm-steps", help="in place of warm.toml's")
+    parser.add_argument("--warm-seed", type=int, default=0, help="draws other demonstrations")
+    parser.add_argument("--out", help="the run's folder: by default runs/aha, or runs/aha-control")
     own, given = parser.parse_known_args(argv)
+    out = own.out or ("runs/aha-control" if own.control else "runs/aha")
     transformers.logging.disable_progress_bar()
 
-    warm_flags = ["--recipe", str(HERE / "warm.toml"), "--seed", own.warm_seed]
-    warm_flags += ["--steps", own.warm_steps] if own.warm_steps else []
-    out = "runs/aha-control" if own.control else "runs/aha"
-    flags = ["--recipe", str(HERE / "grpo.toml"), "--out", out, "--resume", *given]
     with exits.clean_exit():
-        cfg = settings.parse(grpo.Config, flags)  # a bad flag is refused before the warm start
-        warm_cfg = settings.parse(grpo.Config, warm_flags)
-        needed = not cfg.model and not cfg.dry_run
-        data, model = warm_start(Path(cfg.out).parent, own.control, warm_cfg, train=needed)
-        cfg = replace(cfg, model=cfg.model or str(model))
-        cfg = replace(cfg, data=str(data)) if cfg.data == "PUZZLES" else cfg
+        warm = WarmStart(Path(out).parent, own.control, own.warm_seed)
+        flags = ["--recipe", HERE / "grpo.toml", "--data", warm.data, "--model", warm.model]
+        flags += ["--out", out, "--resume", *given]
+        cfg = settings.parse(grpo.Config, list(map(str, flags)))  # refuses a bad flag at once
+        is_used = cfg.model == str(warm.model)
+        warm.make(trained=is_used and not cfg.dry_run)
+        if is_used and not warm.model.exists():  # a dry run needs only its shape and tokenizer
+            cfg = replace(cfg, model=str(warm.untrained))
         grpo.run(cfg)
         if not cfg.dry_run:
             show_change(cfg)
