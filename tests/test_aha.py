@@ -16,6 +16,7 @@ from launch import ROOT, Job, launch
 import countdown_task
 from benchmarks import aha as benchmark
 from docs.examples.aha import puzzles
+from plumbing.data import load_problems
 from plumbing.graders.puzzles import identity
 from plumbing.storage.stored import read_config, read_log
 
@@ -48,7 +49,7 @@ def test_every_demonstration_calculates_and_checks_rightly_and_answers_with_its_
 
 def test_the_drills_check_rightly():
     chats = puzzles.demonstrations(puzzles.split()[1], control=False, seed=0)
-    text = "".join(said["content"] for ask, said in chats if ask["content"] == "Compare.")
+    text = "".join(said["content"] for ask, said in chats if "Compare" in ask["content"])
     checks = re.findall(r"(\d+) vs (\d+): (yes|no)", text)
     assert len(checks) == text.count("\n") > 10_000
     assert all((verdict == "yes") == (value == target) for value, target, verdict in checks)
@@ -56,7 +57,7 @@ def test_the_drills_check_rightly():
 
 def test_most_demonstrations_give_up_and_no_control_tries_twice():
     counts = [len(tries) for _, _, tries in searches(control=False)]
-    assert 0.75 < counts.count(1) / len(counts) < 0.9 and max(counts) == 9
+    assert 0.7 < counts.count(1) / len(counts) < 0.9 and max(counts) == 9
     assert {len(tries) for _, _, tries in searches(control=True)} == {1}
 
 
@@ -64,6 +65,12 @@ def test_the_trainer_gets_no_puzzle_that_is_demonstrated():
     problems = {identity(puzzle) for puzzle in puzzles.split()[0]}
     shown = {identity(puzzle) for puzzle, _, _ in searches(control=False)}
     assert len(problems) == len(shown) == 401 and not problems & shown
+
+
+def test_the_warm_start_reads_every_demonstration_however_often_it_repeats(whole):
+    (demos,) = whole[0].glob("runs/.aha/*/demos.jsonl")
+    chats = [str(row["messages"]) for row in load_problems(str(demos), layout=None).problems]
+    assert len(set(chats)) < len(chats) == 300
 
 
 def test_make_uses_the_cpus_environment_beside_a_gpu():

@@ -24,10 +24,10 @@ TARGETS = range(1, 100)
 # For the tokenizer. A number is one token, and a verdict is apart from the choice that follows it.
 ALONE = r"-?\d+|: (yes|no)\n|<think>"
 
-DEMONSTRATIONS = 16_000
-GIVE_UP = 0.9  # the chance of answering with a try that has just failed
-PATIENT = 0.06  # the share that never give up. Without them the model cannot write a long reply
-DRILLS = 0.15  # the share that only practise the check, to which a search seldom says yes
+DEMONSTRATIONS = 24_000
+GIVE_UP = 0.85  # the chance of answering with a try that has just failed
+PATIENT = 0.1  # the share that never give up. Without them the model cannot write a long reply
+DRILLS = 0.25  # the share that only practise the check, to which a search seldom says yes
 
 
 def calculate(nums: list[int], signs: tuple[str, str]) -> tuple[int, int]:
@@ -44,6 +44,7 @@ def split() -> tuple[list[Puzzle], list[Puzzle]]:
         values = {calculate(nums, signs)[1] for signs in SIGNS}
         puzzles += [{"nums": nums, "target": target} for target in TARGETS if target in values]
     random.Random(0).shuffle(puzzles)
+    puzzles.sort(key=lambda puzzle: puzzle["nums"])  # so that both halves have all the arithmetic
     return puzzles[::2], puzzles[1::2]
 
 
@@ -64,11 +65,12 @@ def search(puzzle: Puzzle, give_up: float, rng: random.Random) -> Chat:
 
 
 def drill(rng: random.Random) -> Chat:
-    """Checks alone, of which half say yes."""
-    reply = ""
-    for value in rng.sample(TARGETS, 8):
-        reply += check(value, value if rng.random() < 0.5 else rng.choice(TARGETS))
-    return [{"role": "user", "content": "Compare."}, {"role": "assistant", "content": reply}]
+    """Checks alone, against any target. Half of them say yes."""
+    target, reply = rng.choice(TARGETS), ""
+    for _ in range(4):
+        reply += check(target if rng.random() < 0.5 else rng.choice(TARGETS), target)
+    ask = f"Compare with {target}."
+    return [{"role": "user", "content": ask}, {"role": "assistant", "content": reply}]
 
 
 def demonstrations(puzzles: list[Puzzle], control: bool, seed: int) -> list[Chat]:

@@ -54,8 +54,8 @@ class WarmStart:
         chats = puzzles.demonstrations(shown, control, seed)
         self._flags = ["--recipe", str(HERE / "warm.toml"), "--seed", str(seed)]
         self._problems = jsonl(problems)
-        # sft.py would drop a repeated chat, but for its id.
-        self._demos = jsonl([{"id": n, "messages": chat} for n, chat in enumerate(chats)])
+        # sft.py counts a repeated row once, which would make the long chats too common.
+        self._demos = jsonl([{"draw": n, "messages": chat} for n, chat in enumerate(chats)])
 
         # The name follows from what goes in, so an edit to the puzzles or the recipe takes effect.
         recipe = tomllib.loads((HERE / "warm.toml").read_text())
