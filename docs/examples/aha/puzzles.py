@@ -65,11 +65,11 @@ def search(puzzle: Puzzle, give_up: float, rng: random.Random) -> Chat:
 
 
 def drill(rng: random.Random) -> Chat:
-    """Checks alone, against any target. Half of them say yes."""
-    target, reply = rng.choice(TARGETS), ""
-    for _ in range(4):
+    """Checks alone, of which half say yes. The first target is copied from the prompt."""
+    targets, reply = rng.sample(TARGETS, 8), ""
+    for target in targets:
         reply += check(target if rng.random() < 0.5 else rng.choice(TARGETS), target)
-    ask = f"Compare with {target}."
+    ask = f"Compare with {targets[0]} first."
     return [{"role": "user", "content": ask}, {"role": "assistant", "content": reply}]
 
 
