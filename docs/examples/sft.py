@@ -78,6 +78,10 @@ def write_whole(folder, save):
     files.publish(folder)
 
 
+def save_checkpoint(trainer, export, folder):
+    checkpoint.finish(checkpoint.begin(trainer, {}, export, folder), folder)
+
+
 def train(demos, cfg, keep_in=None):
     """With a folder to `keep_in`, save there every --save-every steps, and go on from the last."""
     if Path(cfg.out).exists():
@@ -107,8 +111,7 @@ def train(demos, cfg, keep_in=None):
             say(f"Step {step}/{cfg.steps}: loss {fmean(losses):.3f}")
             losses.clear()
         if keep_in and step % cfg.save_every == 0:
-            save = partial(checkpoint.save, trainer, {}, export)
-            write_whole(checkpoint_path(keep_in, step), save)
+            write_whole(checkpoint_path(keep_in, step), partial(save_checkpoint, trainer, export))
             prune(keep_in)
     write_whole(Path(cfg.out), partial(save_model, trainer.model, export))
     say(f"Done. The model is in {cfg.out}.")
