@@ -43,6 +43,12 @@ def no_request_to_stop():
     exits.state.has_work, exits.state.in_collective, exits.state.request = False, False, None
 
 
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """Loading a task puts its folder first, where a later test could find a stray eval.py."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
 @pytest.fixture
 def forked(tmp_path, monkeypatch):
     """Apply diffs to a copy of the trainer, which becomes the module `fork`."""

@@ -317,7 +317,7 @@ def fill_the_disk_before_the_second_save():
 
     def fill_and_save(*args):
         folder = args[-1]
-        if "000002" in folder.name:
+        if "000002" in folder.name and not (folder.parents[2] / "filler").exists():
             filler = bytes(shutil.disk_usage(folder).free - 2**20)
             (folder.parents[2] / "filler").write_bytes(filler)
         return save(*args)

@@ -143,6 +143,10 @@ def test_a_dry_run_loads_no_weights_and_fits_each_recipe_on_its_card(recipe, tmp
     print(recipe, *re.findall(r"peak while.*|Estimated disk.*", output))
     assert "There is no GPU here" in output
     assert f"That fits a card of {settings.recipes()[recipe].get('gpu_gib', 79):.0f} GiB" in output
-    assert ("the cache holds only" in output) == (recipe in ("wordle", "code"))
+    held, sampled = map(int, re.findall(r"holds (\d+) episodes .* sample (\d+)", output)[0])
+    if "stays awake" in output:
+        assert recipe.startswith(("countdown", "math-cispo")) and 2 * held >= sampled
+    else:
+        assert (held < sampled) == (recipe in ("wordle", "code"))
     assert all(text in output for text in ("2 in holdout", "kl_coef", "<|im_start|>", "disk"))
     assert not out.exists()
