@@ -1,6 +1,6 @@
 """Time each command from its start to its exit, on a usual input and on a much larger one.
 
-It takes about 6 minutes on two cores, and trains the CPU recipe's model.
+It takes about 7 minutes on two cores, and trains the CPU recipe's model.
 """
 
 import json

@@ -41,7 +41,7 @@ SLEEP = 0.7  # a sleep and a wake, unless vLLM stays awake. One report has 1.9 (
 VLLM_START = 60.0  # to load, compile and capture graphs. vllm#11005 has 39 s after the load
 # Measured seconds: on two CPU cores, and with a 3B model on an H100.
 IMPORTS = 12.0
-ROW = 10e-6  # to read, check and store a problem
+ROW = 13e-6  # to read, check and store a problem
 LOAD = 7.0  # each model of the trainer's
 # Bytes a second.
 DOWNLOAD = 200e6  # assumed
