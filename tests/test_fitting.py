@@ -40,3 +40,12 @@ def test_each_prompt_of_a_users_task_is_measured(chat, tmp_path):
     (tmp_path / "mine.py").write_text(OWN_TASK)
     kept = fitting(PUZZLES, Task(str(tmp_path / "mine.py")), chat, 512)
     assert kept == PUZZLES[:77] + PUZZLES[78:]
+
+
+def test_a_column_that_an_edited_prompt_may_use_has_every_row_measured(chat, monkeypatch):
+    task, rows = Task("countdown"), [puzzle | {"hint": "add"} for puzzle in PUZZLES]
+    rows[77]["hint"] = "divide " * 14
+    monkeypatch.setattr(
+        task._module, "build_prompt", lambda p, _: [{"role": "user", "content": p["hint"] * 9}]
+    )
+    assert fitting(rows, task, chat, 100) == rows[:77] + rows[78:]

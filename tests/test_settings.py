@@ -220,6 +220,12 @@ def test_an_edit_to_a_users_recipe_changes_a_resume_and_one_to_ours_does_not(beg
     assert resume("--recipe mine.toml") == replace(cfg, **changes)
 
 
+def test_a_flag_that_overrode_a_users_recipe_still_does_on_a_resume(begin):
+    Path("mine.toml").write_text('like = "math"\nlr = 0.5')
+    cfg, resume = begin("--recipe mine.toml --lr 0.25")
+    assert resume("--recipe mine.toml") == cfg and cfg.lr == 0.25
+
+
 def test_a_run_that_never_took_a_step_starts_from_the_command_alone(begin):
     _, resume = begin("--task math --micro-batch-tokens 99999", step=0)
     again = resume("--task math")

@@ -68,16 +68,20 @@ def assert_ends_like(plain, out):
     assert same_weights(saved_weights(out / "model"), saved_weights(plain / "model"))
 
 
+@pytest.mark.parametrize("signals", [[signal.SIGKILL], [signal.SIGINT, signal.SIGINT]])
 def test_it_outlives_a_killed_run_and_holds_its_own_step_and_not_a_later_one(
-    flags, plain, tmp_path
+    flags, plain, tmp_path, signals
 ):
     job = two_steps_past_a_held_save(flags, tmp_path)
-    os.kill(job.process.pid, signal.SIGKILL)
+    for number in signals:
+        os.kill(job.process.pid, number)
+        time.sleep(0.5)  # or two would count as one
     resumed = Job("nano_grpo", *flags, "--out", tmp_path)
     resumed.wait_until(lambda: "still be saving" in resumed.output)
     (tmp_path / "go on").touch()
     assert resumed.wait().status == 0 and "after step 3" in resumed.output
     assert_ends_like(plain, tmp_path)
+    assert "Traceback" not in job.output
 
 
 def test_ctrl_c_waits_for_it_and_saves_the_last_step_too(flags, plain, tmp_path):
@@ -95,6 +99,7 @@ def test_ctrl_c_waits_for_it_and_saves_the_last_step_too(flags, plain, tmp_path)
 def test_if_it_fails_the_run_saves_by_itself(flags, plain, tmp_path, fault):
     job = launch("nano_grpo", *flags, "--out", tmp_path, before=fault)
     assert job.status == 0 and "the save of step 3 failed" in job.output
+    assert ("ZeroDivisionError" in job.output) == (fault is failing_writer)
     assert 3 not in checkpoints(tmp_path) and not list(tmp_path.glob("checkpoints/.*"))
     assert_ends_like(plain, tmp_path)
 

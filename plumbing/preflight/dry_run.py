@@ -48,7 +48,7 @@ def describe(cfg: Any, chat: Chat, data: Data) -> None:
 
     on_gpu = process.has_gpu() or not cfg.recipe.endswith("-cpu")
     every = len(data.train) // 1000 + 1  # a thousand problems tell what all will take
-    space = every * len(packing.pack(data.train[::every], {}, {}))
-    space += int(disk.checkpoint_bytes(cfg, 0, on_gpu))
+    problems = every * len(packing.pack(data.train[::every], {}, {}))
+    space = disk.checkpoint_bytes(cfg, 0, on_gpu) + problems
     count = disk.checkpoints_left(cfg, 0)
     say(f"Estimated disk: {space / GIB:.1f} GiB in {cfg.out}, for {count} checkpoint(s).")

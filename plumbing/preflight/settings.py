@@ -193,18 +193,17 @@ def parse(config_class: type, argv: Sequence[str] | None = None) -> Any:
     cfg = tyro.cli(config_class, args=argv, default=from_values(config_class, values))
 
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word[:2] == "--"}
-    chosen = typed.union(_own_table(Path(cfg.recipe)) if cfg.recipe.endswith(".toml") else ())
     if "stop" in typed:
         cfg = replace(cfg, stop=tuple(map(typed_stop, cfg.stop)))
     if cfg.task and not cfg.out:
         name = Path(cfg.recipe).name.removesuffix(".toml") or task_path(cfg.task).stem
         cfg = replace(cfg, out=f"runs/{name}")
     if cfg.resume and cfg.out and (not cfg.task or has_trained(Path(cfg.out))):
-        cfg = _as_stored(cfg, chosen)
+        cfg = _as_stored(cfg, typed)
     if not cfg.task:
         raise UserError(f"Give a --task or a --recipe. The recipes are: {', '.join(recipes())}.")
     check_settings(cfg)
-    _note_idle_limits(vars(cfg), chosen)
+    _note_idle_limits(vars(cfg), typed)
 
     if not cfg.dry_run:
         check_installation()

@@ -20,6 +20,8 @@ if __name__ == "__main__":
             if not lines:  # the run has ended
                 sys.exit()
             seconds_left = float(lines[-1])
+        elif os.getppid() != pid:  # it has ended, and a process that it forked holds the pipe
+            sys.exit()
         elif "(stopped)" not in Path(f"/proc/{pid}/status").read_text():
             seconds_left -= 1
     os.kill(pid, signal.SIGUSR2)  # which prints where each thread is

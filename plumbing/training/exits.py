@@ -23,8 +23,8 @@ from plumbing.messages import UserError, printable
 from plumbing.training import ranks
 
 OUT_OF_MEMORY = (
-    "Out of memory. While training, lower --micro-batch-tokens, keep --gradient-checkpointing on, "
-    "or use --kl-coef 0. While starting or sampling, lower --gpu-gib or --max-model-len. Then "
+    "Out of memory. While training, pass --sleep always, with fewer --micro-batch-tokens or "
+    "--kl-coef 0 if need be. While starting or sampling, lower --gpu-gib or --max-model-len. Then "
     "--resume. Or start a new run with --lora-rank 32 --lr 1e-5. --dry-run estimates each."
 )
 ONE_REQUEST_SECONDS = 0.2  # a scheduler signals every process, and torchrun passes its own on
@@ -53,6 +53,7 @@ class state:
     started = False  # has this process joined its ranks?
     has_work = False  # has it trained, so that a signal should wait for a save?
     in_collective = False  # may other ranks be waiting for this one, inside DeepSpeed?
+    writer: int | None = None  # the process of a save, which even `stop` lets finish
     request: Stopped | None = None
     signalled: float | None = None  # when the first signal came
 
@@ -154,7 +155,8 @@ def stop(message: str, status: int) -> NoReturn:
     """End now, from any thread. An orderly exit would wait for ranks that may never answer."""
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            child.kill()
+            if child.pid != state.writer:
+                child.kill()
     with suppress(OSError, RuntimeError):
         getattr(sys.stdout, "_stream", sys.stdout).flush()
     _write(message)

@@ -73,8 +73,7 @@ def start() -> Any:
     """Join the other ranks, and return this one's device. It must come before vLLM starts."""
     import torch
 
-    # Collecting a vLLM engine ends the process group.
-    if exits.state.started and not ranks.have_met():
+    if exits.state.started and not ranks.have_met():  # collecting a vLLM engine ended the group
         raise UserError("A run needs a process of its own, and this one has already made one.")
     prepare_libraries()
     defaults = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_SIZE": "1"}  # as torchrun

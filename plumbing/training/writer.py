@@ -4,7 +4,6 @@ Unlike a thread, it takes no turns with the loop's Python, and outlives a crash 
 """
 
 import multiprocessing
-import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,7 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from plumbing.messages import say
-from plumbing.training import ranks
+from plumbing.training import exits, ranks
 
 LEAST_BYTES = 2**32  # a smaller save takes a few seconds, and little of that would be gained
 LOCK = ".saving"
@@ -45,15 +44,14 @@ def start(write: Callable[[Any], None], state: Any, written: Path, run: Path) ->
     def work() -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)  # a run that is asked to stop waits for us
-        with suppress(Exception), FileLock(run / LOCK):
+        with FileLock(run / LOCK):
             write(copy)
             (run / LOCK).unlink()
-            os._exit(0)
-        os._exit(1)
 
     process = multiprocessing.get_context("fork").Process(target=work)
     with suppress(OSError):  # a strict host may refuse to fork so large a process
         process.start()
+    exits.state.writer = process.pid
     return process if process.pid else None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from itertools import chain, islice, product, zip_longest
 from typing import Any
 
-from plumbing.data.layouts import Columns, Row, labels, present
+from plumbing.data.layouts import ID_COLUMN, Columns, Row, labels, present
 from plumbing.graders import puzzles
 from plumbing.messages import UnusableRow
 from plumbing.training.protocols import Problem
@@ -48,12 +48,13 @@ def identity(problem: Problem) -> str:
 
 
 def widest(problems: list[Problem]) -> Problem | None:
-    """For a large set, a puzzle whose prompt is as long as any. `examples` changes a prompt too."""
-    if len(problems) < TABLE_MAX_SEARCHED or present(problems, ["examples"]):
+    """For a large set, a puzzle whose prompt is as long as any, if no other column can be in it."""
+    others = set().union(*problems) - {"nums", "target", "kind", "count"}
+    if len(problems) < TABLE_MAX_SEARCHED or not all(map(ID_COLUMN.fullmatch, others)):
         return None
     lists = [problem["nums"] for problem in problems]
     number = -max(map(abs, chain([problem["target"] for problem in problems], *lists)))
-    return labelled({"nums": [number] * max(map(len, lists)), "target": number})
+    return problems[0] | labelled({"nums": [number] * max(map(len, lists)), "target": number})
 
 
 def _split(text: str) -> list[str]:
