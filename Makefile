@@ -16,8 +16,13 @@ UV := .venv-lock/bin/uv
 
 install: $(READY)
 
+# TRAINER names a fork of nano_grpo.py. The other targets would ignore it in silence.
+ifneq ($(and $(TRAINER),$(filter aha test bench gpu-check,$(MAKECMDGOALS))),)
+$(error TRAINER is for train, smoke and rehearse. This target runs nano_grpo.py, so edit that)
+endif
+
 train: $(READY)
-	.venv/bin/python nano_grpo.py --recipe $(if $(GPU),countdown,countdown-cpu) --resume $(ARGS)
+	.venv/bin/python $(or $(TRAINER),nano_grpo.py) --recipe $(if $(GPU),countdown,countdown-cpu) --resume $(ARGS)
 
 aha: $(CPU_VENV)/cpu-installed
 	$(CPU_VENV)/bin/python docs/examples/aha/run.py $(ARGS)

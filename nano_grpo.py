@@ -214,7 +214,7 @@ class Sampler:
         top_p: float = 1.0,  # 1 in training: the loss assumes that any token could have been chosen
         evaluating: bool = False,
     ) -> list[Group]:
-        """Play and grade a group of G episodes for each problem."""
+        """Play and grade G episodes of each problem. On a first reading, skip to `play`."""
         mine = ranks.share(range(len(problems)))  # with one rank, all of them
         groups = self.engine.run([self.start_group(problems[p], cfg, evaluating) for p in mine])
         labels = [f"{label} {p}" if isinstance(label, str) else label[p] for p in mine]
@@ -438,7 +438,7 @@ def token_logprobs(
     """Log-probabilities and entropies at the tokens that the model chose, else 0. Each (E, T)."""
     mask = padded([e.mask for e in episodes], model.device, bool)
     # The prefix tree gives `padded_logprobs`' numbers faster: it has no padding, and computes a
-    # shared prompt once. A run checks that they agree. If you edit that, pass --no-prefix-tree.
+    # shared prompt once. If you edit `padded_logprobs`, pass --no-prefix-tree, so that it runs.
     if tree.is_used(model, cfg.prefix_tree):
         values, hidden = tree.logprobs(
             model, episodes, read_logits, cfg.temperature, with_entropy, cfg.fp32_head
@@ -452,6 +452,7 @@ def token_logprobs(
 
 @torch.no_grad()
 def check_tree(model: Any, text: list[int], cfg: Config) -> None:
+    """Stop the run at its start unless the tree and the padded pass agree on two episodes."""
     if tree.is_used(model, cfg.prefix_tree):
         episodes = [Episode({}, tokens, mask) for tokens, mask in tree.examples(text)]
         without = token_logprobs(model, episodes, replace(cfg, prefix_tree=False))
@@ -683,7 +684,7 @@ def send_weights(model: Any, llm: Any) -> None:
     """`plain_weights` merges any adapters into copies."""
     llm.wake_up(tags=["weights"])
     llm.collective_rpc("reload_weights", kwargs={"weights_iterator": plain_weights(model)})
-    engine.finish_reload(llm, plain_weights(model))  # and compare those that vLLM does not fuse
+    engine.finish_reload(llm, plain_weights(model))  # and check that they arrived
     llm.wake_up(tags=["kv_cache"])
     if not llm.reset_prefix_cache():  # what the old weights computed must not be reused
         raise RuntimeError("The sync failed: vLLM did not clear its prefix cache.")
@@ -784,7 +785,7 @@ def run(cfg: Config) -> None:
     sampler.engine.sleep()
     folder = start.restore(trainer, state)  # from the newest checkpoint, if there is one
     sampler.engine.follow(trainer.engine, partial(memory.can_stay_awake, cfg, trainer.engine))
-    sync(trainer.model, sampler)
+    sync(trainer.model, sampler)  # from here on, it samples only with that engine's newest weights
 
     # If the run stops in here, `folder` saves the last finished step, unless its weights are gone.
     with start, Progress(folder.path, folder.step, cfg.steps, tracker) as progress, folder:
@@ -809,11 +810,11 @@ def evaluate(
     if not scores:
         tries = sampler.task.eval_samples(cfg.eval_samples, cfg.group_size)
         exam = replace(cfg, group_size=tries, temperature=cfg.eval_temperature)
-        sets = data.eval_sets  # in one batch, so that we wait for a longest reply only once
+        sets = data.eval_sets  # played as one batch, which waits for its longest reply only once
         asked = {f"{name} {p}": each for name in sets for p, each in enumerate(sets[name])}
         with timed("eval"):
             groups = iter(sampler.sample([*asked.values()], exam, [*asked], evaluating=True))
-        for name, problems in sets.items():
+        for name, problems in sets.items():  # the groups come in the order that we asked
             scores |= eval_metrics(name, [next(groups) for _ in problems], cfg.eval_by)
         report.log_scores(folder.step, scores)
     return scores

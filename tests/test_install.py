@@ -134,3 +134,12 @@ def test_the_gpus_requirements_exclude_torchs_cpu_build():
     lines = (ROOT / "requirements.txt").read_text().splitlines()
     (torch,) = [Requirement(line) for line in lines if line.startswith("torch")]
     assert list(torch.specifier.filter(["2.13.0+cpu", "2.13.0"])) == ["2.13.0"]
+
+
+def test_make_trains_a_fork_and_refuses_one_where_it_would_run_the_stock_script():
+    def make(target):
+        command = ["make", "-n", target, "TRAINER=my_grpo.py"]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+    assert "python my_grpo.py --recipe" in make("train").stdout
+    assert "TRAINER is for train" in make("gpu-check").stderr
