@@ -21,8 +21,8 @@ FILLED = 0.9  # the share of the card that sampling may take
 FILLED_AWAKE = 0.95  # and that training may, beside a vLLM that stays awake
 ADVICE = (
     "These lower it, the mildest first: --sleep always, --gradient-checkpointing, fewer "
-    "--micro-batch-tokens, --kl-coef 0, --lora-rank 32 --lr 1e-5, and a smaller --max-model-len "
-    "or --model."
+    "--micro-batch-tokens, --kl-coef 0, --lora-rank 32 --lr 1e-5, a lower --max-model-len and a "
+    "smaller --model."
 )
 
 
