@@ -670,9 +670,8 @@ def learning_rate(step: int, cfg: Config) -> float:
 
 
 # ---- 8. Sync: new weights to the sampler ---------------------------------------------------------
-# The sampler and the trainer take turns on one GPU. While we train, vLLM sleeps: it only pauses if
-# both fit, and otherwise gives up its weights and its cache. Either way it will not sample again
-# until we have filled its tensors from the policy's.
+# The sampler and the trainer take turns on one GPU. While we train, vLLM sleeps. If memory is short
+# it also gives up its weights and its cache. It samples again only after we copy the policy's in.
 
 
 def sync(model: Any, sampler: Sampler) -> None:
@@ -785,7 +784,7 @@ def run(cfg: Config) -> None:
     sampler.engine.sleep()
     folder = start.restore(trainer, state)  # from the newest checkpoint, if there is one
     sampler.engine.follow(trainer.engine, partial(memory.can_stay_awake, cfg, trainer.engine))
-    sync(trainer.model, sampler)  # from here on, it samples only with that engine's newest weights
+    sync(trainer.model, sampler)  # `follow` makes it an error to sample without one after an update
 
     # If the run stops in here, `folder` saves the last finished step, unless its weights are gone.
     with start, Progress(folder.path, folder.step, cfg.steps, tracker) as progress, folder:
@@ -810,12 +809,13 @@ def evaluate(
     if not scores:
         tries = sampler.task.eval_samples(cfg.eval_samples, cfg.group_size)
         exam = replace(cfg, group_size=tries, temperature=cfg.eval_temperature)
-        sets = data.eval_sets  # played as one batch, which waits for its longest reply only once
-        asked = {f"{name} {p}": each for name in sets for p, each in enumerate(sets[name])}
-        with timed("eval"):
-            groups = iter(sampler.sample([*asked.values()], exam, [*asked], evaluating=True))
-        for name, problems in sets.items():  # the groups come in the order that we asked
-            scores |= eval_metrics(name, [next(groups) for _ in problems], cfg.eval_by)
+        sets = data.eval_sets.items()
+        problems = [problem for _, some in sets for problem in some]
+        labels = [f"{name} {p}" for name, some in sets for p in range(len(some))]
+        with timed("eval"):  # all sets in one batch, which waits for a longest reply only once
+            groups = sampler.sample(problems, exam, labels, evaluating=True)
+        for name, some in sets:  # each takes its own groups from the front
+            scores |= eval_metrics(name, [groups.pop(0) for _ in some], cfg.eval_by)
         report.log_scores(folder.step, scores)
     return scores
 
