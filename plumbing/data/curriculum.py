@@ -106,6 +106,6 @@ class Curriculum:
             drawn += [level[place] for place in places]
         self._taken[batch] = counts
         if self._record and ranks.is_first():
-            rows = [json.dumps({"batch": b, "taken": t}) + "\n" for b, t in self._taken.items()]
-            files.write(self._record, "".join(rows).encode())
+            rows = [{"batch": number, "taken": taken} for number, taken in self._taken.items()]
+            files.write(self._record, b"".join(map(logs.line, rows)))
         return drawn

@@ -15,7 +15,7 @@ from plumbing.preflight.resume import Resume
 from plumbing.storage import aside, damage, source
 from plumbing.storage.record import Record
 from plumbing.storage.stored import read_config, read_log
-from plumbing.training import checkpoint, files, ranks, writer
+from plumbing.training import checkpoint, files, logs, ranks, writer
 from plumbing.training.chat import Chat
 from plumbing.training.folder import RunFolder, prune
 from plumbing.training.format import EPISODES, METRICS, PASS_RATES, PROBLEMS, checkpoint_path
@@ -174,6 +174,6 @@ class Start(AbstractContextManager["Start"]):
             return {row["key"]: row["pass_rate"] for row in read_log(self.path, PASS_RATES)}
         rates = measure()
         if ranks.is_first():
-            rows = [json.dumps({"key": key, "pass_rate": rate}) for key, rate in rates.items()]
-            files.write(self.path / PASS_RATES, "".join(row + "\n" for row in rows).encode())
+            rows = [{"key": key, "pass_rate": rate} for key, rate in rates.items()]
+            files.write(self.path / PASS_RATES, b"".join(map(logs.line, rows)))
         return rates

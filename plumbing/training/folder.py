@@ -75,15 +75,18 @@ class RunFolder(AbstractContextManager["RunFolder"]):
         """Those that the script has begun, and that DeepSpeed has made: a fork may add its own."""
         return self._trainer.updates, self._trainer.engine.global_steps
 
-    def _wait_for_writer(self) -> None:
-        if self._writing:
-            (step, process), self._writing = self._writing, None
-            process.join()
-            if process.exitcode == 0:
-                self._saved_step = step
-            else:
-                say(f"Warning: the save of step {step} failed.")
-                shutil.rmtree(files.draft(checkpoint_path(self.path, step)), ignore_errors=True)
+    def _wait_for_writer(self) -> bool:
+        """Wait for any save that is going on. -> did it fail?"""
+        if not self._writing:
+            return False
+        (step, process), self._writing = self._writing, None
+        process.join()
+        if process.exitcode:
+            say(f"Warning: the save of step {step} failed.")
+            shutil.rmtree(files.draft(checkpoint_path(self.path, step)), ignore_errors=True)
+            return True
+        self._saved_step = step
+        return False
 
     @timed("save")
     def save(self, wait: bool = True) -> None:
@@ -91,10 +94,8 @@ class RunFolder(AbstractContextManager["RunFolder"]):
 
         Without `wait`, a large save goes on beside the next steps.
         """
-        if self._writing:
-            step, _ = self._writing
-            self._wait_for_writer()
-            wait = wait or self._saved_step != step
+        if self._wait_for_writer():
+            wait = True  # after a failure, save in this process
         if self.step == self._saved_step:
             return
         changed = [f"TrainState's field `{name}`" for name in self._snapshot.changed()]
